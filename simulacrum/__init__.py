@@ -1,0 +1,53 @@
+"""Reinforcement-learning environments as fused, bit-exact kernels."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# In a checkout, kernels/ and reference/ lie beside this package; an install puts them inside it.
+_here = Path(__file__).parent
+if not (_here / "kernels").is_dir():
+    __path__.append(str(_here.parent))
+
+if TYPE_CHECKING:
+    from simulacrum import math, rng
+    from simulacrum.batched import BatchedEnv, invariant
+    from simulacrum.env import Env
+    from simulacrum.errors import FusionError, InvariantViolation, KernelMismatch
+    from simulacrum.factory import make
+    from simulacrum.scalar import ReferenceEnv
+
+__all__ = [
+    "BatchedEnv",
+    "Env",
+    "FusionError",
+    "InvariantViolation",
+    "KernelMismatch",
+    "ReferenceEnv",
+    "invariant",
+    "make",
+    "math",
+    "rng",
+]
+
+_HOMES = {
+    "BatchedEnv": "batched",
+    "Env": "env",
+    "FusionError": "errors",
+    "InvariantViolation": "errors",
+    "KernelMismatch": "errors",
+    "ReferenceEnv": "scalar",
+    "invariant": "batched",
+    "make": "factory",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `simulacrum --help` does not wait for torch."""
+    if name in _HOMES:
+        return getattr(import_module(f"simulacrum.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"simulacrum.{name}")
+    raise AttributeError(f"module 'simulacrum' has no attribute {name!r}")
