@@ -18,22 +18,41 @@ from simulacrum.math.arithmetic import (
     sqrt,
     sum,
 )
+from simulacrum.math.exponential import exp, expm1, log, log1p, log2, log10, sigmoid, tanh
+from simulacrum.math.power import pow
+from simulacrum.math.trigonometry import acos, asin, atan, atan2, cos, sin, tan
 
 min = minimum
 max = maximum
 
 __all__ = [
+    "acos",
+    "asin",
+    "atan",
+    "atan2",
     "clamp",
+    "cos",
     "cumsum",
     "div",
+    "exp",
+    "expm1",
     "floor_divide",
     "fmod",
     "hypot",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
     "max",
     "maximum",
     "min",
     "minimum",
+    "pow",
     "remainder",
+    "sigmoid",
+    "sin",
     "sqrt",
     "sum",
+    "tan",
+    "tanh",
 ]

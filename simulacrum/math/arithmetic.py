@@ -113,7 +113,7 @@ def sum(x: Value, dim: int = -1) -> Value:
     """Add along `dim`, or add the items of a Python sequence, from +0 and left to right.
 
     Past 4,096 terms, each block of 4,096 is summed that way, and then the blocks' sums are.
-    Integers and bools give an integer.
+    Integers and bools are added as int64.
     """
     if isinstance(x, Sequence):
         _check_sequence_dim(dim)
@@ -147,6 +147,8 @@ def _check_sequence_dim(dim: int) -> None:
 
 
 def _add_items(*items: Value) -> Value:
+    if not isinstance(items[0], int) and not is_float(items[0]):
+        items = tuple(x.long() if isinstance(x, Tensor) else np.int64(x) for x in items)
     blocks = (items[at : at + SUM_BLOCK] for at in range(0, len(items), SUM_BLOCK))
     return functools.reduce(operator.add, (functools.reduce(operator.add, block, 0) for block in blocks))
 
