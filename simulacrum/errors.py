@@ -1,4 +1,7 @@
-"""The errors that callers may want to catch by name."""
+"""The errors that callers may want to catch by name, and the record in which a GPU notes one."""
+
+# Columns of that record. Rows and codes are stored plus one, so that zero means none.
+BAD_ROW, BAD_VALUE, FAULT_ROW, FAULT_CODE, RECORD_COLUMNS = range(5)
 
 
 class FusionError(ValueError):
@@ -11,3 +14,11 @@ class KernelMismatch(RuntimeError):
 
 class InvariantViolation(AssertionError):
     """An `@invariant` was false for some row."""
+
+
+class HiddenState(FusionError):
+    """The rules remember something that `state_tensors` does not list, so it cannot be saved either."""
+
+
+class BadAction(ValueError):
+    """An action outside its space. It was not played."""

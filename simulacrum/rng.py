@@ -44,6 +44,11 @@ def _count(n: Any) -> Any:
     return _word(n)
 
 
+def key_prefix() -> int:
+    """The hash of the word that every episode's key starts from."""
+    return _hash(KEY_DOMAIN) % 2**64
+
+
 def draw_prefix(slot: int, index: int = 0) -> int:
     """The hash of the words of a draw that are known before the episode's key is."""
     return _hash(DRAW_DOMAIN, slot, index) % 2**64

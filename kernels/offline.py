@@ -1,0 +1,70 @@
+"""Compiles Triton kernels for a GPU that is not there, and reports what the compiler made of them."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+# Fused, approximate or flushing instructions; and float min and max, which drop NaN and reorder zeros.
+_INEXACT = re.compile(r"\b(?:fma\.|mad(?:\.\w+)*\.f|div\.full|(?:min|max)(?:\.\w+)*\.f|\w+(?:\.\w+)*\.(?:approx|ftz))[\w.]*")
+# Without a rounding mode, ptxas is free to fuse these itself.
+_FUSABLE = re.compile(r"\b(?:add|sub|mul)\.f(?:32|64)\b")
+
+
+class Report(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    instructions: int
+    barriers: int
+    inexact: list[str]
+
+
+class _AbsentGpu:
+    def __init__(self, capability: int) -> None:
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self) -> Any:
+        return self._target
+
+    def get_current_device(self) -> str:
+        return f"absent sm_{self._target.arch}"  # Triton keeps a kernel's binaries by device.
+
+    def get_current_stream(self, device: Any) -> int:
+        return 0
+
+
+@contextmanager
+def absent_gpu(capability: int) -> Iterator[None]:
+    """Inside this, a kernel's `warmup` compiles for that compute capability, from CPU tensors."""
+    driver = triton.runtime.driver
+    before = driver._active
+    driver.set_active(_AbsentGpu(capability))
+    try:
+        yield
+    finally:
+        driver.set_active(before)
+
+
+def inexact_instructions(ptx: str) -> list[str]:
+    code = "\n".join(line for line in ptx.splitlines() if not line.lstrip().startswith((".", "//")))
+    return sorted({*_INEXACT.findall(code), *_FUSABLE.findall(code)})
+
+
+def machine_code(compiled: Any, option: str = "-sass") -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(compiled.asm["cubin"])
+        return subprocess.run([triton.knobs.nvidia.cuobjdump.path, option, path], capture_output=True, text=True, check=True).stdout
+
+
+def report(compiled: Any) -> Report:
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", machine_code(compiled, "-res-usage")))
+    instructions = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP)(.*?);", machine_code(compiled), re.MULTILINE)
+    barriers = sum("BAR.SYNC" in instruction for instruction in instructions)
+    return Report(int(usage["REG"]), int(usage["STACK"]), len(instructions), barriers, inexact_instructions(compiled.asm["ptx"]))

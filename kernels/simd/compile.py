@@ -1,0 +1,82 @@
+"""LLVM IR to machine code, and machine code to callable addresses."""
+
+import ctypes
+import ctypes.util
+import functools
+import itertools
+import os
+import platform
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+# Setting SIMULACRUM_CPU to one of these builds for less than the host has, to test or to compare.
+X86_LEVELS = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "baseline": "x86-64"}
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+@functools.cache
+def _host_features() -> str:
+    return llvm.get_host_cpu_features().flatten()
+
+
+class Machine(NamedTuple):
+    cpu: str
+    features: str
+    vector_bits: int  # Above 128, the AVX2 intrinsics are available.
+
+    @classmethod
+    def level(cls, name: str) -> "Machine":
+        return cls(X86_LEVELS[name], "", {"avx512": 512, "avx2": 256, "baseline": 128}[name])
+
+    @classmethod
+    def host(cls) -> "Machine":
+        features = _host_features().split(",")
+        bits = 512 if "+avx512bw" in features else 256 if "+avx2" in features else 128
+        name = os.environ.get("SIMULACRUM_CPU", "native")
+        if name == "native":
+            return cls(llvm.get_host_cpu_name(), _host_features(), bits)
+        if name not in X86_LEVELS:
+            raise ValueError(f"SIMULACRUM_CPU must be native, {', '.join(X86_LEVELS)}; got {name!r}")
+        if platform.machine().lower() not in ("x86_64", "amd64") or cls.level(name).vector_bits > bits:
+            raise ValueError(f"SIMULACRUM_CPU is {name}, which this processor cannot run")
+        return cls.level(name)
+
+
+def compile_object(source: str, machine: Machine, assembly: bool = False) -> Any:
+    """No fast-math flag is ever set, so LLVM neither fuses nor reorders float operations."""
+    _initialize()
+    target = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
+    )
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(target, options)
+    passes.getModulePassManager().run(module, passes)
+    return target.emit_assembly(module) if assembly else target.emit_object(module)
+
+
+@functools.cache
+def _linker() -> Any:
+    _initialize()
+    if libm := ctypes.util.find_library("m"):  # Without SSE4, floor becomes a call into it.
+        ctypes.CDLL(libm, ctypes.RTLD_GLOBAL)
+    return llvm.create_lljit_compiler()
+
+
+def load_object(code: bytes, symbols: Sequence[str]) -> Any:
+    """Maps each symbol to its address. The code is unloaded when the result is dropped."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    return builder.link(_linker(), f"kernel{next(_library_numbers)}")

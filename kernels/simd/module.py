@@ -1,0 +1,294 @@
+"""A whole CPU kernel: check the actions, step a tile of rows, reset the finished ones, and go on to the next tile.
+
+Each sweep is exported as `i64 name(context, input, action dtype, threads, outputs...)`. It returns 0, or
+`BAD_ACTION` having changed nothing, or `row * FAULT_CODES + code + 1` for the first fault in the rules.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from simulacrum.actions import ActionSpec
+from simulacrum.fuser.ir import Routine, machine_bits, signed_bits
+from simulacrum.fuser.layout import INTEGERS
+from simulacrum.fuser.plan import Pass, Plan
+from simulacrum.game import Spec
+
+from ..scope import stored_type
+from .code import Function, Module, vector_literal, vector_type
+from .compile import Machine
+from .rows import Block, Listed, Rows, word_pointer
+from .stores import store_arrays, store_output
+
+BAD_ACTION = -1
+FAULT_CODES = 2**16
+_NO_FAULT = 2**63 - 1
+_LISTED_WITHOUT_BRANCH = 3
+
+
+class Tuning(NamedTuple):
+    lanes: int = 32  # Rows stepped together.
+    reset_lanes: int = 4  # Finished rows reset together.
+    tile: int = 1024  # Rows stepped before their resets, which then find them still in cache.
+
+
+class Context(IntEnum):
+    """Positions in the int64 array that a kernel is called with. The host fills all that stand after STATUS."""
+
+    INPUT = 0
+    ACTION_DTYPE = 1
+    STATUS = 2
+    ROWS = 3
+    ACTION_SCRATCH = 4
+    OMP_PARALLEL = 5
+    OMP_THREAD = 6
+    OMP_THREADS = 7
+    OMP_BARRIER = 8
+    # Then a pointer for each of `Plan.memory`, one block's worth of each output, and room for the outputs.
+    MEMORY = 9
+
+
+def action_dtypes(spec: ActionSpec) -> tuple[torch.dtype, ...]:
+    return (spec.dtype,) if spec.continuous else (torch.int64, torch.int32, torch.uint8)
+
+
+def action_scratch_dtype(spec: ActionSpec) -> torch.dtype:
+    if spec.continuous:
+        return spec.dtype
+    return INTEGERS[machine_bits(signed_bits((int(spec.low.min()), int(spec.high.max()))))]
+
+
+def emit_module(plan: Plan, machine: Machine, tuning: Tuning) -> str:
+    emitter = _Emitter(plan, machine, tuning)
+    emitter.restart()
+    for number, dtype in enumerate(action_dtypes(plan.game.actions)):
+        emitter.take_actions(number, dtype)
+    for name, sweep in plan.sweeps.items():
+        emitter.blocks(name, sweep)
+        emitter.part(name, sweep)
+        emitter.entry(name)
+    return str(emitter.module)
+
+
+class _Emitter:
+    def __init__(self, plan: Plan, machine: Machine, tuning: Tuning) -> None:
+        self.plan, self.machine, self.tuning = plan, machine, tuning
+        self.module = Module()
+        self.game = plan.game
+        self.parts = len(self.game.observation)
+        self.action_type = stored_type(action_scratch_dtype(self.game.actions))
+        self.spares = Context.MEMORY + len(plan.memory)
+        self.outputs = self.spares + len(self.game.outputs)
+
+    def specs(self, name: str) -> list[Spec]:
+        return self.game.outputs[: {"step": None, "reset": self.parts, "refresh": 0}[name]]
+
+    def function(self, name: str, result: str, scalars: Sequence[str], outputs: int) -> Function:
+        pointers = ["list", "input", *(f"out{at}" for at in range(outputs)), *self.plan.memory]
+        parameters = ["ptr %context", *(f"i64 %{x}" for x in scalars), *(f"ptr noalias %{x}" for x in pointers)]
+        return self.module.function(name, result, parameters)
+
+    def run_pass(self, rows: Rows, sweep: Pass, outputs: int) -> None:
+        update, game = sweep.update, self.game
+        for word, cells in self.plan.layout.words_of(update.changed()).items():
+            value = rows.packed(word, cells, update.cells)
+            rows.word(word)  # Later nodes may still need the old one.
+            rows.store_word(word, value)
+        for at, writes in enumerate(update.outputs, self.parts):
+            store_output(rows, [f"%out{at}"], game.outputs[at], writes)
+        self.report_faults(rows, update)
+        store_arrays(rows, update)
+        for at, writes in enumerate(sweep.view.outputs):
+            copies = {at, outputs - self.parts + at}
+            store_output(rows, [f"%out{copy}" for copy in sorted(copies)], game.outputs[at], writes)
+        self.report_faults(rows, sweep.view)
+
+    def report_faults(self, rows: Rows, routine: Routine) -> None:
+        code = rows.code
+        for number, happened in routine.faults.items():
+            bits = rows.live_bits(happened)
+            with code.when(code.i64("icmp ne", bits, 0), rare=True):
+                status = code.i64("add", code.i64("mul", rows.row(_lowest_bit(code, bits)), FAULT_CODES), number + 1)
+                _report(code, status)
+
+    def restart(self) -> None:
+        code = self.function("restart", "void", ["first", "count"], self.parts)
+        lanes = self.tuning.reset_lanes
+        last = code.load("i64", code.offset("%list", "i64", code.i64("sub", "%count", 1)))
+        code.store(vector_type("i64", lanes), code.splat("i64", lanes, last), code.offset("%list", "i64", "%count"))
+        with code.loop(0, "%count", lanes) as at:
+            live = code.i64("smin", code.i64("sub", "%count", at), lanes)
+            rows = Listed(self.plan, self.machine, code, lanes, live, code.offset("%list", "i64", at))
+            self.run_pass(rows, self.plan.restart, self.parts)
+        code.do("ret void")
+
+    def blocks(self, name: str, sweep: Pass) -> None:
+        """Runs `%count` rows from `%first`, and lists those that finished. Outputs start at that row."""
+        outputs = len(self.specs(name))
+        code = self.function(f"{name}_blocks", "i64", ["first", "count", "live"], outputs)
+        listed = code.variable("i64", 0)
+        with code.loop(0, "%count", self.plan.layout.lanes) as offset:
+            rows = Block(self.plan, self.machine, code, code.i64("add", "%first", offset), offset, self.action_type)
+            rows.value(sweep.finished)
+            self.run_pass(rows, sweep, outputs)
+            _list_lanes(code, rows.live_bits(sweep.finished), offset, listed)
+        code.do(f"ret i64 {code.load('i64', listed)}")
+
+    def part(self, name: str, sweep: Pass) -> None:
+        """The rows from `%begin`, which starts a block, up to `%end`."""
+        code = self.module.function(f"{name}_part", "void", ["ptr %context", "i64 %begin", "i64 %end"])
+        plan, lanes, specs = self.plan, self.plan.layout.lanes, self.specs(name)
+        memory = {key: _pointer(code, at) for at, key in enumerate(plan.memory, Context.MEMORY)}
+        for key, pointer in memory.items():
+            code.do(f"%{key} = getelementptr i8, ptr {pointer}, i64 0")
+        outputs = [_pointer(code, self.outputs + at) for at in range(len(specs))]
+        source = _pointer(code, Context.ACTION_SCRATCH if name == "step" else Context.INPUT)
+        listed = code.stack("i64", self.tuning.tile + lanes + self.tuning.reset_lanes)
+
+        def call(function: str, result: str, scalars: Sequence[object], pointers: Sequence[str]) -> str:
+            every = [listed, source, *pointers, *memory.values()]
+            return code.call(function, result, ("ptr", "%context"), *(("i64", x) for x in scalars), *(("ptr", x) for x in every))
+
+        def from_row(row: str) -> list[str]:
+            return [code.offset(x, "i8", code.i64("mul", row, s.nbytes)) for x, s in zip(outputs, specs, strict=True)]
+
+        def restart(first: str, count: str) -> None:
+            if specs:
+                with code.when(code.i64("icmp ne", count, 0)):
+                    call("@restart", "void", [first, count], outputs[: self.parts])
+
+        whole = code.i64("and", "%end", -lanes)
+        with code.loop("%begin", whole, self.tuning.tile) as first:
+            count = code.i64("smin", code.i64("sub", whole, first), self.tuning.tile)
+            restart(first, call(f"@{name}_blocks", "i64", [first, count, lanes], from_row(first)))
+
+        # The last block may be short. It writes to spare outputs, and its unused lanes are cleared again.
+        live = code.i64("sub", "%end", whole)
+        with code.when(code(f"and i1 {code.i64('icmp ne', live, 0)}, {code.i64('icmp slt', '%begin', '%end')}")):
+            spares = [_pointer(code, self.spares + at) for at in range(len(specs))]
+            finished = call(f"@{name}_blocks", "i64", [whole, lanes, live], spares)
+            for target, spare, spec in zip(from_row(whole), spares, specs, strict=True):
+                code.copy(target, spare, code.i64("mul", live, spec.nbytes))
+            iota = vector_literal(range(lanes), "i8")
+            real = code(f"icmp slt {vector_type('i8', lanes)} {iota}, {code.splat('i8', lanes, code(f'trunc i64 {live} to i8'))}")
+            for word in plan.layout.words_of(sweep.update.changed()):
+                type, pointer = word_pointer(code, plan, word, whole)
+                vector = vector_type(type, lanes)
+                kept = f"select {vector_type('i1', lanes)} {real}, {vector} {code.load(vector, pointer)}, {vector} zeroinitializer"
+                code.store(vector, code(kept), pointer)
+            restart(whole, finished)
+        code.do("ret void")
+
+    def take_actions(self, number: int, dtype: torch.dtype) -> None:
+        """Copies actions to the scratch, in its narrow type, and reports any outside their bounds."""
+        code = self.module.function(f"take{number}", "void", ["ptr %context", "i64 %begin", "i64 %end"])
+        spec, source_type = self.game.actions, f"i{8 * dtype.itemsize}"
+        low, high = spec.low.flatten().numpy(), spec.high.flatten().numpy()
+        if spec.continuous:  # As integers, the finite magnitudes are those up to the largest float's bits.
+            largest = np.finfo(low.dtype).max.view(f"i{low.itemsize}")
+            low, high = np.zeros(len(low), np.int64), np.full(len(low), largest)
+        bits = signed_bits((int(low.min()), int(high.max())))
+        type = f"i{max(machine_bits(bits), 16 if dtype == torch.uint8 else 8 * dtype.itemsize)}"
+        stored = f"i{self.action_type[1:]}"
+        source, scratch = _pointer(code, Context.INPUT), _pointer(code, Context.ACTION_SCRATCH)
+        together = max(1, 32 // len(low))
+        whole = code.i64("sub", "%end", code.i64("urem", code.i64("sub", "%end", "%begin"), together))
+        for begin, end, rows in (("%begin", whole, together), (whole, "%end", 1)):
+            lanes = rows * len(low)
+            vector, narrow = vector_type(type, lanes), vector_type(stored, lanes)
+            signs = code.variable(vector, "zeroinitializer")
+            with code.loop(begin, end, rows) as row:
+                at = code.i64("mul", row, len(low))
+                x = code.load(vector_type(source_type, lanes), code.offset(source, source_type, at))
+                if type != source_type:
+                    x = code(f"{'zext' if dtype == torch.uint8 else 'sext'} {vector_type(source_type, lanes)} {x} to {vector}")
+                code.store(narrow, x if type == stored else code(f"trunc {vector} {x} to {narrow}"), code.offset(scratch, stored, at))
+                if spec.continuous:
+                    x = code(f"and {vector} {x}, splat ({type} {2 ** (int(type[1:]) - 1) - 1})")
+                # One of these two differences is negative exactly when x is out of bounds.
+                under = code(f"sub {vector} {x}, {vector_literal(np.tile(low, rows).tolist(), type)}")
+                over = code(f"sub {vector} {vector_literal(np.tile(high, rows).tolist(), type)}, {x}")
+                code.store(vector, code(f"or {vector} {code.load(vector, signs)}, {code(f'or {vector} {under}, {over}')}"), signs)
+            folded = code.intrinsic(f"llvm.vector.reduce.or.v{lanes}{type}", type, (vector, code.load(vector, signs)))
+            with code.when(code(f"icmp slt {type} {folded}, 0"), rare=True):
+                _report(code, BAD_ACTION)
+        code.do("ret void")
+
+    def entry(self, name: str) -> None:
+        work = self.module.function(f"{name}_work", "void", ["ptr %context", "i64 %thread", "i64 %threads"])
+        n, lanes = _field(work, Context.ROWS), self.plan.layout.lanes
+        blocks = work.i64("udiv", work.i64("add", n, lanes - 1), lanes)
+
+        def boundary(thread: str) -> tuple[str, str]:
+            row = work.i64("mul", work.i64("udiv", work.i64("mul", blocks, thread), "%threads"), lanes)
+            return "i64", work.i64("smin", row, n)
+
+        span = ("ptr", "%context"), boundary("%thread"), boundary(work.i64("add", "%thread", 1))
+        if name == "step":
+            for number in range(len(action_dtypes(self.game.actions))):
+                with work.when(work.i64("icmp eq", _field(work, Context.ACTION_DTYPE), number)):
+                    work.call(f"@take{number}", "void", *span)
+            with work.when(work.i64("icmp ne", "%threads", 1)):
+                work.call(_pointer(work, Context.OMP_BARRIER), "void")
+        status = work(f"load atomic i64, ptr {work.offset('%context', 'i64', int(Context.STATUS))} monotonic, align 8")
+        with work.when(work.i64("icmp ne", status, BAD_ACTION)):
+            work.call(f"@{name}_part", "void", *span)
+        work.do("ret void")
+
+        team = self.module.function(f"{name}_in_team", "void", ["ptr %context"])
+        place = [("i64", team(f"sext i32 {team.call(_pointer(team, at), 'i32')} to i64")) for at in (Context.OMP_THREAD, Context.OMP_THREADS)]
+        team.call(f"@{name}_work", "void", ("ptr", "%context"), *place)
+        team.do("ret void")
+
+        outputs = [f"%out{at}" for at in range(len(self.specs(name)))]
+        parameters = ["ptr %context", "i64 %input", "i64 %dtype", "i64 %threads", *(f"i64 {x}" for x in outputs)]
+        code = self.module.function(name, "i64", parameters, exported=True)
+        given = {Context.INPUT: "%input", Context.ACTION_DTYPE: "%dtype", Context.STATUS: _NO_FAULT}
+        for at, value in (*given.items(), *enumerate(outputs, self.outputs)):
+            code.store("i64", value, code.offset("%context", "i64", int(at)))
+        with code.when(code.i64("icmp eq", "%threads", 1)):
+            code.call(f"@{name}_work", "void", ("ptr", "%context"), ("i64", 0), ("i64", 1))
+        with code.when(code.i64("icmp ne", "%threads", 1)):
+            threads = ("i32", code("trunc i64 %threads to i32"))
+            code.call(_pointer(code, Context.OMP_PARALLEL), "void", ("ptr", f"@{name}_in_team"), ("ptr", "%context"), threads, ("i32", 0))
+        status = _field(code, Context.STATUS)
+        fine = code.i64("icmp eq", status, _NO_FAULT)
+        code.do(f"ret i64 {code(f'select i1 {fine}, i64 0, i64 {status}')}")
+
+
+def _field(code: Function, at: int) -> str:
+    return code.load("i64", code.offset("%context", "i64", int(at)))
+
+
+def _pointer(code: Function, at: int) -> str:
+    return code.load("ptr", code.offset("%context", "i64", int(at)))
+
+
+def _report(code: Function, status: object) -> None:
+    """The least status wins, so the result does not depend on the number of threads."""
+    code(f"atomicrmw min ptr {code.offset('%context', 'i64', int(Context.STATUS))}, i64 {status} monotonic")
+
+
+def _lowest_bit(code: Function, bits: str) -> str:
+    return code.intrinsic("llvm.cttz.i64", "i64", ("i64", bits), ("i1", 0))
+
+
+def _list_lanes(code: Function, bits: str, offset: str, listed: str) -> None:
+    """Append `offset + lane` for each set bit. The first few are written blindly: a branch would be mispredicted."""
+    before = code.load("i64", listed)
+    after = code.i64("add", before, code.intrinsic("llvm.ctpop.i64", "i64", ("i64", bits)))
+    code.store("i64", after, listed)
+    rest = code.variable("i64", bits)
+
+    def append(at: str) -> None:
+        bits = code.load("i64", rest)
+        code.store("i64", code.i64("add", offset, _lowest_bit(code, bits)), code.offset("%list", "i64", at))
+        code.store("i64", code.i64("and", bits, code.i64("sub", bits, 1)), rest)
+
+    for at in range(_LISTED_WITHOUT_BRANCH):
+        append(code.i64("add", before, at))
+    with code.loop(code.i64("add", before, _LISTED_WITHOUT_BRANCH), after) as place:
+        append(place)

@@ -1,0 +1,169 @@
+"""The IR's operations as LLVM vector instructions."""
+
+from typing import Any
+
+import numpy as np
+
+from simulacrum.fuser.ir import Node
+from simulacrum.fuser.layout import Array
+from simulacrum.fuser.plan import Plan
+from simulacrum.primitives import MIX_INCREMENT, MIX_LAST_SHIFT, MIX_ROUNDS
+
+from ..scope import Scope, Value, stored_type
+from .code import Function, vector_literal, vector_type
+from .compile import Machine
+
+# Each operation's instruction for integers, and for floats. Those that start with "llvm." are intrinsics.
+_INSTRUCTIONS = {
+    "add": ("add", "fadd"),
+    "sub": ("sub", "fsub"),
+    "mul": ("mul", "fmul"),
+    "div": ("sdiv", ""),
+    "rem": ("srem", ""),
+    "udiv": ("udiv", ""),
+    "urem": ("urem", ""),
+    "fdiv": ("", "fdiv"),
+    "and": ("and", ""),
+    "or": ("or", ""),
+    "xor": ("xor", ""),
+    "shl": ("shl", ""),
+    "shr": ("ashr", ""),
+    "lshr": ("lshr", ""),
+    "min": ("llvm.smin", ""),
+    "max": ("llvm.smax", ""),
+    "eq": ("icmp eq", "fcmp oeq"),
+    "ne": ("icmp ne", "fcmp une"),
+    "lt": ("icmp slt", "fcmp olt"),
+    "le": ("icmp sle", "fcmp ole"),
+    "neg": ("", "fneg"),
+    "abs": ("", "llvm.fabs"),
+    "sqrt": ("", "llvm.sqrt"),
+    "floor": ("", "llvm.floor"),
+}
+
+
+class VectorScope(Scope):
+    narrowest_bits = 8
+
+    def __init__(self, plan: Plan, machine: Machine, code: Function, lanes: int, in_loop: bool) -> None:
+        super().__init__(plan, in_loop)
+        self.machine = machine
+        self.code = code
+        self.lanes = lanes
+
+    def vector(self, type: str) -> str:
+        return vector_type(type, self.lanes)
+
+    def constant(self, number: Any, type: str) -> Value:
+        return Value(f"splat ({vector_literal([number], type)[1:-1]})", type)
+
+    def apply(self, op: str, *operands: Value) -> Value:
+        type = operands[-1].type
+        if op == "select":
+            return Value(self.code(f"select {', '.join(f'{self.vector(x.type)} {x.text}' for x in operands)}"), type)
+        if op == "not":
+            return self.apply("xor", operands[0], self.constant(1, "i1"))
+        if op in ("mix", "fmod"):
+            return getattr(self, f"_{op}")(*operands)
+        instruction, vector = _INSTRUCTIONS[op][type[0] == "f"], self.vector(type)
+        if instruction.startswith("llvm."):
+            name = f"{instruction}.v{self.lanes}{type}"
+            return Value(self.code.intrinsic(name, vector, *((vector, x.text) for x in operands)), type)
+        result = self.code(f"{instruction} {vector} {', '.join(x.text for x in operands)}")
+        return Value(result, "i1" if "cmp" in instruction else type)
+
+    def convert(self, value: Value, type: str) -> Value:
+        wider = int(type[1:]) > value.bits
+        instruction = {
+            "ii": ("zext" if value.type == "i1" else "sext") if wider else "trunc",
+            "if": "sitofp",
+            "fi": "fptosi",
+            "ff": "fpext" if wider else "fptrunc",
+        }[value.type[0] + type[0]]
+        return Value(self.code(f"{instruction} {self.vector(value.type)} {value.text} to {self.vector(type)}"), type)
+
+    def bitcast(self, value: Value, type: str) -> Value:
+        return Value(self.code(f"bitcast {self.vector(value.type)} {value.text} to {self.vector(type)}"), type)
+
+    def lane_bits(self, flags: Value) -> str:
+        """An i64 with one bit for each lane."""
+        bits = self.code(f"bitcast {self.vector('i1')} {flags.text} to i{self.lanes}")
+        return bits if self.lanes == 64 else self.code(f"zext i{self.lanes} {bits} to i64")
+
+    def gather(self, type: str, pointer: str, index: Value) -> Value:
+        index = self.cast(index, f"i{max(32, index.bits)}")
+        element = vector_type(type, 1)[5:-1]
+        pointers = self.code(f"getelementptr {element}, ptr {pointer}, {self.vector(index.type)} {index.text}")
+        lanes = range(self.lanes)
+        each = (self.code(f"extractelement {self.vector('ptr')} {pointers}, i32 {lane}") for lane in lanes)
+        return Value(self.code.vector_of(type, [self.code.load(type, pointer) for pointer in each]), type)
+
+    def table_in_registers(self, array: Array, node: Node) -> Value | None:
+        """One AVX2 permute reads a table of 16 bytes, or of eight 32-bit values."""
+        if node.op != "lookup" or self.machine.vector_bits < 256:
+            return None
+        values, type = node.attr.values, stored_type(array.dtype)
+        if type == "i8" and len(values) <= 16:
+            table = np.resize(np.resize(values.astype(np.int8), 16), 32)
+            return self._permuted("llvm.x86.avx2.pshuf.b", "i8", table, self.value(node.args[0], "i8"))
+        if len(values) > 8:
+            return None
+        index = self.value(node.args[0], "i32")
+        if type[0] == "f":
+            with np.errstate(over="ignore"):
+                singles = values.astype(np.float32)
+            if (singles == values).all():
+                bits = self._permuted("llvm.x86.avx2.permd", "i32", np.resize(singles.view(np.int32), 8), index)
+                return self.cast(self.bitcast(bits, "f32"), type)
+        words = values.view(f"i{values.itemsize}").astype(np.int64)
+        low, high = (np.resize(half.astype(np.int32), 8) for half in (words, words >> 32))
+        result = self._permuted("llvm.x86.avx2.permd", "i32", low, index)
+        if type[1:] == "64":
+            upper = self._permuted("llvm.x86.avx2.permd", "i32", high, index)
+            picks = [lane + half for lane in range(self.lanes) for half in (0, self.lanes)]
+            pairs = self.code.shuffle("i32", self.lanes, result.text, upper.text, picks)
+            return Value(self.code(f"bitcast {vector_type('i32', 2 * self.lanes)} {pairs} to {self.vector(type)}"), type)
+        return self.bitcast(result, type) if type == "f32" else self.cast(result, type)
+
+    def _permuted(self, intrinsic: str, type: str, table: np.ndarray, index: Value) -> Value:
+        code, width = self.code, len(table)
+        register = vector_type(type, width)
+        results = []
+        for start in range(0, self.lanes, width):
+            picks = [min(lane, self.lanes - 1) for lane in range(start, start + width)]
+            indices = code.shuffle(type, self.lanes, index.text, "poison", picks)
+            constant = vector_literal(table.tolist(), type)
+            results.append(code.intrinsic(intrinsic, register, (register, constant), (register, indices)))
+        return Value(code.part(type, width * len(results), code.joined(type, width, results), 0, self.lanes), type)
+
+    def _mix(self, x: Value) -> Value:
+        x = self._with("add", x, MIX_INCREMENT)
+        for shift, multiplier in MIX_ROUNDS:
+            x = self._with("mul", self.apply("xor", x, self._with("lshr", x, shift)), multiplier)
+        return self.apply("xor", x, self._with("lshr", x, MIX_LAST_SHIFT))
+
+    def _fmod(self, x: Value, y: Value) -> Value:
+        """Long division, which is exact: double the divisor up to the dividend, then subtract on the way down."""
+        code, type = self.code, x.type
+        vector, infinity = self.vector(type), self.constant(np.inf, type)
+        size, divisor = self.apply("abs", x), self.apply("abs", y)
+        valid = self.apply("and", self.apply("lt", size, infinity), self.apply("lt", self.constant(0, type), divisor))
+        rest = code.variable(vector, self.apply("select", valid, size, self.constant(np.nan, type)).text)
+        step = code.variable(vector, divisor.text)
+
+        def current(pointer: str) -> Value:
+            return Value(code.load(vector, pointer), type)
+
+        with code.repeat() as only_while:
+            doubled = self.apply("add", current(step), current(step))
+            fits = self.apply("le", doubled, current(rest))
+            only_while(code.i64("icmp ne", self.lane_bits(fits), 0))
+            code.store(vector, self.apply("select", fits, doubled, current(step)).text, step)
+        with code.repeat() as only_while:
+            only_while(code.i64("icmp ne", self.lane_bits(self.apply("le", divisor, current(rest))), 0))
+            fits = self.apply("le", current(step), current(rest))
+            code.store(vector, self.apply("select", fits, self.apply("sub", current(rest), current(step)), current(rest)).text, rest)
+            halved = self.apply("mul", current(step), self.constant(0.5, type))
+            code.store(vector, self.apply("select", self.apply("lt", divisor, current(step)), halved, divisor).text, step)
+        name = f"llvm.copysign.v{self.lanes}{type}"
+        return Value(code.intrinsic(name, vector, (vector, current(rest).text), (vector, x.text)), type)

@@ -1,0 +1,149 @@
+"""Stores vectors that hold one column each into row-major outputs and arrays."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from simulacrum.fuser.ir import Routine, Write
+from simulacrum.game import Spec
+
+from ..scope import dense_writes_need_staging, loop_inputs, stored_type
+from .code import Function, vector_type
+from .rows import Block, Rows
+
+_GROUP = 8
+
+
+def store_output(rows: Rows, pointers: Sequence[str], spec: Spec, writes: Sequence[Write]) -> None:
+    """The same values go to every pointer."""
+    code, type = rows.code, stored_type(spec.dtype)
+
+    def starts(lane: Any, column: int) -> list[str]:
+        offset = code.i64("add", code.i64("mul", rows.output_row(lane), spec.size), column)
+        return [code.offset(pointer, type, offset) for pointer in pointers]
+
+    for write in writes:
+        if write.count > 1:
+            rows.spill(loop_inputs(write.values))
+            with code.loop(0, rows.live) as lane:
+                _store_loop(rows, lane, starts(lane, write.start), type, write)
+            continue
+        columns = [rows.value(value, type).text for value in write.values]
+        if isinstance(rows, Block) and len(columns) == spec.size <= _GROUP:
+            _store_interleaved(code, starts(0, 0), type, rows.lanes, columns)
+        elif rows.lanes <= _GROUP or len(columns) <= _GROUP:
+            for first in range(0, rows.lanes, _GROUP):
+                group = min(_GROUP, rows.lanes)
+                parts = [code.part(type, rows.lanes, column, first, group) for column in columns]
+                _store_transposed(code, [starts(first + lane, write.start) for lane in range(group)], type, parts)
+        else:  # A loop over groups keeps the code, and so the compile time, small.
+            planes = {
+                column: code.variable(rows.vector(type), column)
+                for column, value in zip(columns, write.values, strict=True)
+                if not value.is_const
+            }
+            with code.loop(0, rows.live, _GROUP) as at:
+                loaded = {k: code.load(vector_type(type, _GROUP), code.offset(v, type, at)) for k, v in planes.items()}
+                targets = [starts(code.i64("add", at, lane), write.start) for lane in range(_GROUP)]
+                _store_transposed(code, targets, type, [loaded.get(column, column) for column in columns])
+
+
+def store_arrays(rows: Rows, routine: Routine) -> None:
+    code, layout = rows.code, rows.plan.layout
+    changed = [(layout.arrays[field], writes) for field, writes in routine.arrays.items() if writes]
+    if not changed:
+        return
+    rows.spill(loop_inputs(root for _, writes in changed for write in writes for root in write.roots()))
+    staging = dense_writes_need_staging(routine)
+    with code.loop(0, rows.live) as lane:
+        staged = []
+        for array, writes in sorted(changed, key=lambda item: item[1][0].at is not None):
+            type, row = stored_type(array.dtype), rows.row_of(array, lane)
+            if staging and writes[0].at is None:
+                staged.append((row, code.stack(type, array.size), array.size * array.dtype.itemsize))
+                row = staged[-1][1]
+            for write in writes:
+                start = code.offset(row, type, rows.scalar(write.at, lane, "i64") if write.at else write.start)
+                if write.count > 1:
+                    _store_loop(rows, lane, [start], type, write)
+                else:
+                    for at, value in enumerate(write.values):
+                        code.store(type, rows.scalar(value, lane, type), code.offset(start, type, at))
+        for copy in staged:
+            code.copy(*copy)
+
+
+def _store_loop(rows: Rows, lane: str, starts: Sequence[str], type: str, write: Write) -> None:
+    code = rows.code
+    with rows.cells(lane, write.count) as cells:
+        columns = [cells.value(value, type).text for value in write.values]
+        offset = code.i64("mul", cells.first, len(columns))
+        _store_interleaved(code, [code.offset(start, type, offset) for start in starts], type, cells.lanes, columns)
+
+
+def _store_interleaved(code: Function, starts: Sequence[str], type: str, lanes: int, columns: Sequence[str]) -> None:
+    width = len(columns)
+    group = lanes if width == 1 else min(_GROUP, lanes)
+    for first in range(0, lanes, group):
+        parts = [code.part(type, lanes, column, first, group) for column in columns]
+        if math.gcd(width, group) == 1 and width > 1:
+            vectors, size = _permute_and_blend(code, type, group, parts), group
+        else:
+            size = group * width
+            picks = [at % width * group + at // width for at in range(size)]
+            padded = group * 2 ** (width - 1).bit_length()
+            vectors = [code.shuffle(type, padded, code.joined(type, group, parts), "poison", picks)]
+        for start in starts:
+            for at, vector in enumerate(vectors):
+                code.store(vector_type(type, size), vector, code.offset(start, type, first * width + at * size))
+
+
+def _permute_and_blend(code: Function, type: str, lanes: int, columns: Sequence[str]) -> list[str]:
+    """With an odd width, one permute puts all of a column's values in their final lanes, and blends do the rest."""
+    width = len(columns)
+    placed = []
+    for at, column in enumerate(columns):
+        row_in_lane = {(row * width + at) % lanes: row for row in range(lanes)}
+        placed.append(_opaque(code, type, lanes, code.shuffle(type, lanes, column, "poison", [row_in_lane[lane] for lane in range(lanes)])))
+    vectors = []
+    for first in range(0, lanes * width, lanes):
+        vector = placed[0]
+        for at in range(1, width):
+            picks = [lane + lanes * ((first + lane) % width == at) for lane in range(lanes)]
+            vector = code.shuffle(type, lanes, vector, placed[at], picks)
+        vectors.append(vector)
+    return vectors
+
+
+def _opaque(code: Function, type: str, lanes: int, vector: str) -> str:
+    """Keeps LLVM from merging a permute into the blends that use it, which would multiply the permutes."""
+    if type[0] != "f":
+        return vector
+    name = vector_type(type, lanes)
+    return code.intrinsic(f"llvm.arithmetic.fence.v{lanes}{type}", name, (name, vector))
+
+
+def _store_transposed(code: Function, starts: Sequence[Sequence[str]], type: str, columns: Sequence[str]) -> None:
+    """`starts` has each lane's addresses. The last square of columns overlaps the one before it."""
+    lanes = len(starts)
+    side = min(lanes, 2 ** (len(columns).bit_length() - 1))
+    for first in sorted({min(at, len(columns) - side) for at in range(0, len(columns), side)}):
+        vectors = _transposed(code, type, lanes, columns[first : first + side])
+        for lane, pointers in enumerate(starts):
+            row = code.part(type, lanes, vectors[lane % side], lane // side * side, side)
+            for pointer in pointers:
+                code.store(vector_type(type, side), row, code.offset(pointer, type, first))
+
+
+def _transposed(code: Function, type: str, lanes: int, columns: Sequence[str]) -> list[str]:
+    """Transposes each square of as many lanes as there are columns, swapping ever larger sub-squares."""
+    vectors = list(columns)
+    size = 1
+    while size < len(vectors):
+        low = [lane + (lanes - size) * bool(lane & size) for lane in range(lanes)]
+        high = [pick + size for pick in low]
+        for at in (at for at in range(len(vectors)) if not at & size):
+            pair = vectors[at], vectors[at + size]
+            vectors[at], vectors[at + size] = (code.shuffle(type, lanes, *pair, picks) for picks in (low, high))
+        size *= 2
+    return vectors

@@ -1,0 +1,150 @@
+"""Triton functions that hand-written and generated kernels share. Pointers are already offset to the block."""
+
+import triton
+import triton.language as tl
+
+from simulacrum import errors, primitives
+
+INCREMENT = tl.constexpr(primitives.MIX_INCREMENT)
+FIRST_SHIFT, FIRST_MULTIPLIER = map(tl.constexpr, primitives.MIX_ROUNDS[0])
+SECOND_SHIFT, SECOND_MULTIPLIER = map(tl.constexpr, primitives.MIX_ROUNDS[1])
+LAST_SHIFT = tl.constexpr(primitives.MIX_LAST_SHIFT)
+BAD_ROW, BAD_VALUE = tl.constexpr(errors.BAD_ROW), tl.constexpr(errors.BAD_VALUE)
+FAULT_ROW, FAULT_CODE = tl.constexpr(errors.FAULT_ROW), tl.constexpr(errors.FAULT_CODE)
+RECORD_COLUMNS = tl.constexpr(errors.RECORD_COLUMNS)
+NOWHERE = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def mix(word):
+    x = word.to(tl.uint64, bitcast=True) + INCREMENT  # Unsigned, so that the shifts bring in zeros.
+    x = (x ^ (x >> FIRST_SHIFT)) * FIRST_MULTIPLIER
+    x = (x ^ (x >> SECOND_SHIFT)) * SECOND_MULTIPLIER
+    return (x ^ (x >> LAST_SHIFT)).to(tl.int64, bitcast=True)
+
+
+@triton.jit
+def fmod(x, y):
+    """Long division, which is exact: double the divisor up to the dividend, then subtract on the way down."""
+    divisor = tl.abs(y)
+    valid = (tl.abs(x) - tl.abs(x) == 0) & (divisor > 0)
+    rest = tl.where(valid, tl.abs(x), float("nan"))
+    step = divisor
+    while tl.max((step + step <= rest).to(tl.int32)) > 0:
+        step = tl.where(step + step <= rest, step + step, step)
+    while tl.max((divisor <= rest).to(tl.int32)) > 0:
+        rest = tl.where(step <= rest, rest - step, rest)
+        step = step * tl.where(step > divisor, 0.5, 1.0)
+    if x.dtype == tl.float32:  # noqa: SIM108
+        negative = x.to(tl.int32, bitcast=True) < 0
+    else:
+        negative = x.to(tl.int64, bitcast=True) < 0
+    return tl.where(negative, rest * -1.0, rest)
+
+
+@triton.jit
+def rows_of_block(n, BLOCK: tl.constexpr):
+    """This block's first row, as int64 since a row times a stride passes 2**31, and how many rows it has."""
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    return first, tl.minimum(n - first, BLOCK).to(tl.int32)
+
+
+# A mask that depends on n would split every 128-bit access, so these three use one in the last block only.
+@triton.jit
+def load_column(pointer, count, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    if count == BLOCK:  # noqa: SIM108
+        column = tl.load(pointer + i)
+    else:
+        column = tl.load(pointer + i, mask=i < count, other=0)
+    return column
+
+
+@triton.jit
+def store_column(pointer, column, count, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    if count == BLOCK:
+        tl.store(pointer + i, column)
+    else:
+        tl.store(pointer + i, column, mask=i < count)
+
+
+@triton.jit
+def store_rows(pointer, columns, count, BLOCK: tl.constexpr):
+    """Four rows of W columns are W runs of four values, and each run is one 128-bit store."""
+    WIDTH: tl.constexpr = len(columns)
+    offsets = tl.arange(0, BLOCK // 4)[:, None] * (4 * WIDTH) + tl.arange(0, 4)[None, :]
+    if count == BLOCK:
+        for run in tl.static_range(WIDTH):
+            tl.store(pointer + 4 * run + offsets, _run_of_four(columns, 4 * run, BLOCK))
+    else:
+        for run in tl.static_range(WIDTH):
+            inside = 4 * run + offsets < count * WIDTH
+            tl.store(pointer + 4 * run + offsets, _run_of_four(columns, 4 * run, BLOCK), mask=inside)
+
+
+@triton.jit
+def _run_of_four(columns, FIRST: tl.constexpr, BLOCK: tl.constexpr):
+    evens = tl.join(_of_four_rows(columns, FIRST, BLOCK), _of_four_rows(columns, FIRST + 2, BLOCK))
+    odds = tl.join(_of_four_rows(columns, FIRST + 1, BLOCK), _of_four_rows(columns, FIRST + 3, BLOCK))
+    return tl.reshape(tl.join(evens, odds), [BLOCK // 4, 4])
+
+
+@triton.jit
+def _of_four_rows(columns, AT: tl.constexpr, BLOCK: tl.constexpr):
+    """Element `AT` of each group of four rows, counting along the rows."""
+    WIDTH: tl.constexpr = len(columns)
+    pair = tl.split(tl.reshape(columns[AT % WIDTH], [BLOCK // 4, 2, 2]))[AT // WIDTH % 2]
+    return tl.split(pair)[AT // WIDTH // 2]
+
+
+@triton.jit
+def store_strided(pointers, columns, live):
+    """`pointers` has the start of each lane's row."""
+    for at in tl.static_range(len(columns)):
+        tl.store(pointers + at, columns[at], mask=live)
+
+
+@triton.jit
+def list_finished(FINISHED, finished, troubled, BLOCK: tl.constexpr):
+    """Lists the finished lanes. Returns their number, and whether any lane has an error to report."""
+    flags = finished.to(tl.int32)
+    totals = tl.sum(flags + (troubled.to(tl.int32) << 16))
+    tl.store(FINISHED + tl.cumsum(flags, 0) - 1, tl.arange(0, BLOCK), mask=finished)
+    tl.debug_barrier()  # Publishes the list, and orders the step's stores before the reset's.
+    return totals & 0xFFFF, totals > 0xFFFF
+
+
+@triton.jit
+def listed_lanes(FINISHED, at, total, LANES: tl.constexpr):
+    places = at + tl.arange(0, LANES)
+    live = places < total
+    return tl.load(FINISHED + places, mask=live, other=0).to(tl.int32), live
+
+
+@triton.jit
+def report_bad_action(
+    FAULTS, ALARM, ACTIONS, first, bad_at, WIDTH: tl.constexpr
+):
+    """`bad_at` has, for each lane, the offset of a bad value in the block's actions, or NOWHERE."""
+    at = tl.min(bad_at)
+    if at != NOWHERE:
+        record = FAULTS + tl.program_id(0) * RECORD_COLUMNS
+        value = tl.load(ACTIONS + at)
+        if value.dtype.is_floating():
+            tl.store(record + BAD_VALUE, value.to(tl.float64).to(tl.int64, bitcast=True))
+        else:
+            tl.store(record + BAD_VALUE, value.to(tl.int64))
+        tl.store(record + BAD_ROW, first + at // WIDTH + 1)
+        tl.store(ALARM, 1)
+
+
+@triton.jit
+def report_fault(FAULTS, ALARM, first, i, codes):
+    """`codes` has, for each lane, the number of an error in the rules plus one, or zero."""
+    least = tl.min(tl.where(codes != 0, (i << 16) | codes, NOWHERE))
+    if least != NOWHERE:
+        record = FAULTS + tl.program_id(0) * RECORD_COLUMNS
+        tl.store(record + FAULT_ROW, first + (least >> 16) + 1)
+        tl.store(record + FAULT_CODE, (least & 0xFFFF).to(tl.int64))
+        tl.store(ALARM, 1)

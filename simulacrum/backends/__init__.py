@@ -1,0 +1,1 @@
+"""The ways to run a game: eager torch, CPU vector code, or Triton."""

@@ -1,0 +1,84 @@
+"""`debug=True`: checks invariants around every reset, and checks a kernel against the torch rules."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from simulacrum.backends.base import Backend
+from simulacrum.backends.eager import EagerBackend
+from simulacrum.compare import first_difference
+from simulacrum.errors import InvariantViolation, KernelMismatch
+from simulacrum.files import write_atomically
+from simulacrum.runner import running_rules
+
+
+def check_invariants(backend: EagerBackend, failures_dir: str | Path | None = None) -> None:
+    rules = backend.runner.rules
+    for number, (name, holds) in enumerate(rules.invariants().items()):
+        with running_rules():
+            result = holds(rules)
+        if not isinstance(result, Tensor) or (result.dtype, result.shape) != (torch.bool, (backend.n,)):
+            raise TypeError(f"invariant {name!r} must return bool[N]")
+        if result.all():
+            continue
+        row = int((~result).nonzero()[0])
+        state = {field: backend.buffers[field][row].tolist() for field in backend.game.fields}
+        message = (
+            f"invariant {name!r} is false in row {row} "
+            f"(instance seed {state['seeds']}, episode {state['episodes']}, t = {state['t']})"
+        )
+        if failures_dir is not None:
+            stem = f"{backend.game.name}-invariant{number}-{state['seeds'] % 2**64}-{state['episodes']}-{state['t']}"
+            path = Path(failures_dir, f"{stem}.json")
+            write_atomically(path, json.dumps({"invariant": name, "row": row, "state": state}).encode())
+            message += f"; its state is in {path}"
+        raise InvariantViolation(message)
+
+
+class DebugBackend(Backend):
+    """A kernel never shows a finished row's last state, so the torch rules run beside it and show theirs."""
+
+    interruptible = True
+
+    def __init__(self, backend: Backend, failures_dir: str | Path | None) -> None:
+        super().__init__(backend.game, backend.n, backend.device)
+        self.name = backend.name
+        self.kernel = None if isinstance(backend, EagerBackend) else backend
+        self.rules = backend if isinstance(backend, EagerBackend) else EagerBackend(self.game, self.n, self.device)
+        self.rules.runner.rules.debug = self.rules.newborn["debug"] = True
+        self.rules.inspect = lambda: check_invariants(self.rules, failures_dir)
+
+    def restart(self, seeds: Tensor, obs: Sequence[Tensor]) -> None:
+        self._run("restart", seeds, obs)
+
+    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
+        self._run("reset", mask, obs)
+
+    def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
+        self.game.actions.raise_if_bad(actions.cpu())
+        self._run("step", actions, out)
+
+    def read(self, names: Sequence[str]) -> dict[str, Tensor]:
+        return (self.kernel or self.rules).read(names)
+
+    def write(self, state: Mapping[str, Tensor]) -> None:
+        if self.kernel is not None:
+            self.kernel.write(state)
+        self.rules.write(state)
+
+    def check(self) -> None:
+        (self.kernel or self.rules).check()
+
+    def _run(self, call: str, argument: Tensor, out: Sequence[Tensor]) -> None:
+        if self.kernel is None:
+            getattr(self.rules, call)(argument, out)
+            return
+        expected = [torch.empty_like(tensor) for tensor in out]
+        getattr(self.rules, call)(argument, expected)
+        getattr(self.kernel, call)(argument, out)
+        difference = first_difference(self.game.output_names[: len(out)], out, expected)
+        if difference:
+            raise KernelMismatch(f"the {self.name} kernel differs from the torch rules: {difference}")

@@ -1,0 +1,84 @@
+"""Runs a newly built kernel beside the torch rules on the CPU, across resets, before anyone relies on it."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from simulacrum import rng
+from simulacrum.backends.base import Backend, by_row
+from simulacrum.backends.eager import EagerBackend
+from simulacrum.compare import first_difference
+from simulacrum.errors import KernelMismatch
+from simulacrum.fuser import origins
+from simulacrum.fuser.ir import Cell, Interval
+from simulacrum.game import CPU
+
+_LONGEST_SKIP = 10_000
+
+
+class _RulesFailed(Exception):
+    """The rules raised, perhaps only because of what the check fed them. Nothing further can be compared."""
+
+
+def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps: int) -> None:
+    game, n = kernel.game, kernel.n
+    rules = EagerBackend(game, n, CPU)
+    generator = torch.Generator().manual_seed(0)
+
+    def both(when: str, call: str, argument: Tensor, count: int | None) -> None:
+        expected, got = rules.empty_outputs()[:count], kernel.empty_outputs()[:count]
+        try:
+            getattr(rules, call)(argument, expected)
+        except (IndexError, RuntimeError) as error:
+            raise _RulesFailed from error
+        getattr(kernel, call)(argument.to(kernel.device), got)
+        kernel.check()
+        _compare(kernel, when, game.output_names[:count], got, expected)
+
+    def compare_state(when: str) -> None:
+        _compare(kernel, when, list(game.fields), *(list(x.read(list(game.fields)).values()) for x in (kernel, rules)))
+
+    parts = len(game.observation)
+    try:
+        both("at the first reset", "restart", rng.instance_seed_torch(0, torch.arange(n)), parts)
+        for step in range(steps):
+            if step == steps // 4:
+                mask = torch.rand(n, generator=generator) < 0.5
+                _check_mask_is_respected(rules, mask)
+                both("at a masked reset", "reset", mask, parts)
+            if step == steps // 2:
+                compare_state(f"after {step} steps")
+                # Put some rows near the step counter's limit, where random play may never get.
+                low, high = limits.get(Cell("t", 0), (0, 0))
+                late = (high - torch.randint(max(1, steps // 2), (n,), generator=generator)).clamp(min=low)
+                t = torch.where((torch.arange(n) % 2 == 0) & (high <= _LONGEST_SKIP), late, rules.buffers["t"])
+                rules.write({"t": t})
+                kernel.write({"t": t.to(kernel.device)})
+            both(f"at step {step}", "step", game.actions.sample(n, generator), None)
+        compare_state(f"after {steps} steps")
+    except _RulesFailed:
+        pass
+
+
+def _check_mask_is_respected(rules: EagerBackend, mask: Tensor) -> None:
+    """A kernel resets only finished rows, which is right only if the rules leave the others alone."""
+    before = rules.read(list(rules.game.fields))
+    rules.reset(mask, rules.empty_observation())
+    for name, old in before.items():
+        kept = torch.where(by_row(mask, old), old, rules.buffers[name])
+        if first_difference([name], [kept], [old]):
+            raise origins.refusal(
+                f"_reset_instances changes self.{name} in rows outside its mask. Write torch.where(mask, new, old)",
+                origins.line_of_hook(rules.game.rules, "_reset_instances"),
+            )
+    rules.write(before)
+
+
+def _compare(kernel: Backend, when: str, names: Sequence[str], got: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    difference = first_difference(names, got, expected)
+    if difference:
+        raise KernelMismatch(
+            f"the new {kernel.name} kernel for {kernel.game.name} differs from its torch rules {when}: {difference}. "
+            'It was not used. Unless the rules depend on something outside their state, this is a bug in simulacrum; backend="torch" avoids it'
+        )

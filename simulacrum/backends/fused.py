@@ -1,0 +1,160 @@
+"""What the kernel backends share: packed state, rebuilding for a wider one, and the check before first use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from simulacrum import cache
+from simulacrum.backends.base import Backend
+from simulacrum.backends.eager import EagerBackend
+from simulacrum.backends.first_use import check_against_rules
+from simulacrum.backends.memory import Memory
+from simulacrum.fuser.builder import Builder
+from simulacrum.fuser.intervals import hull
+from simulacrum.fuser.ir import Cell, Interval
+from simulacrum.fuser.layout import Layout
+from simulacrum.fuser.plan import Plan, Target, make_plan
+from simulacrum.fuser.trace import trace
+from simulacrum.game import Game
+
+Limits = Mapping[Cell, Interval]
+
+
+class Launcher(ABC):
+    """A kernel together with the memory of one batch."""
+
+    memory: Memory
+    action_dtypes: tuple[torch.dtype, ...]
+    # Whether a CUDA graph has recorded a launch, and so depends on this memory.
+    captured = False
+
+    @abstractmethod
+    def step(self, actions: Tensor, out: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
+    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Compute again whatever is stored but follows from the state."""
+
+    def check(self) -> None:  # noqa: B027
+        pass
+
+
+class Kernel(ABC):
+    backend: str
+    game: Game
+    layout: Layout
+    # Whether the kernel's reset, run on any state, is also the reset of newly built rules.
+    restarts_alone: bool
+    check_rows: int
+    check_steps: int
+
+    @abstractmethod
+    def key(self, device: torch.device) -> str:
+        """Names the code, and all else that its results depend on."""
+
+    @abstractmethod
+    def launcher(self, n: int, device: torch.device) -> Launcher: ...
+
+    def artifact(self) -> bytes:
+        """What the cache keeps for us, besides the fact that the check passed."""
+        return b""
+
+
+class Fusion:
+    """A game traced once, from which plans are made."""
+
+    def __init__(self, game: Game) -> None:
+        self.game = game
+        self.build = Builder()
+        self.program = trace(game, self.build)
+        self.restarts_alone = self.program.first == self.program.reset
+
+    def plan(self, target: Target, at_least: Limits) -> Plan:
+        return make_plan(self.game, self.program, self.build, target, at_least)
+
+
+def table_tensors(plan: Plan) -> dict[str, Tensor]:
+    return {array.name: torch.tensor(table.values).to(array.dtype) for table, array in plan.tables.items()}
+
+
+_checked: set[str] = set()
+
+
+def ensure_checked(kernel: Kernel, device: torch.device) -> None:
+    key = kernel.key(device)
+    if key in _checked or cache.read(key) is not None:
+        return
+    check_against_rules(FusedBackend(kernel, kernel.check_rows, device, None), kernel.layout.limits, kernel.check_steps)
+    _checked.add(key)
+    cache.write(key, kernel.artifact())
+
+
+class FusedBackend(Backend):
+    def __init__(self, kernel: Kernel, n: int, device: torch.device, widen: Callable[[Limits], Kernel] | None) -> None:
+        super().__init__(kernel.game, n, device)
+        self.name = kernel.backend
+        self._widen = widen
+        self._adopt(kernel, kernel.launcher(n, device))
+        self.action_dtypes = self.launcher.action_dtypes
+        if self.game.row_tunables:
+            tunables = self.game.runner(n, device).tunables()
+            for name in self.game.row_tunables:
+                self.launcher.memory.write(name, tunables[name])
+
+    def restart(self, seeds: Tensor, obs: Sequence[Tensor]) -> None:
+        if self.kernel.restarts_alone:
+            self.launcher.memory.write("seeds", seeds)
+            self.launcher.memory.write("episodes", torch.full_like(seeds, -1))
+            self.reset(torch.ones_like(seeds, dtype=torch.bool), obs)
+            return
+        rules = EagerBackend(self.game, self.n, self.device)
+        rules.write(self.read([*self.game.shared, *self.game.row_tunables]))
+        rules.restart(seeds, obs)
+        self.write(rules.read_all())
+
+    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
+        self.launcher.reset(mask, obs)
+
+    def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
+        self.launcher.step(actions, out)
+
+    def read(self, names: Sequence[str]) -> dict[str, Tensor]:
+        return {name: self.launcher.memory.read(name) for name in names}
+
+    def write(self, state: Mapping[str, Tensor]) -> None:
+        excess = self.launcher.memory.excess(state)
+        if excess:
+            state = self.read_all() | dict(state)
+            self._rebuild(excess)
+        for name, tensor in state.items():
+            self.launcher.memory.write(name, tensor)
+        if state.keys() - self.game.shared.keys():
+            self.launcher.refresh()
+
+    def check(self) -> None:
+        self.launcher.check()
+
+    def _adopt(self, kernel: Kernel, launcher: Launcher) -> None:
+        self.kernel, self.launcher = kernel, launcher
+        self.step = launcher.step  # type: ignore[method-assign]  # One call less on the hot path.
+
+    def _rebuild(self, excess: Limits) -> None:
+        (cell, span), limits = next(iter(excess.items())), self.kernel.layout.limits
+        if self._widen is None or self.launcher.captured:
+            raise ValueError(
+                f"state field {cell.field!r} spans {list(span)}, outside the {list(limits[cell])} that this kernel "
+                "was built for, and a CUDA graph holds that kernel. Load the state before capturing"
+            )
+        # Rounded out to powers of two, so that a slowly growing value does not rebuild at every load.
+        wider = {
+            cell: hull(limits[cell], (-(2 ** (~low).bit_length()) if low < 0 else 0, 2 ** max(high, 0).bit_length() - 1))
+            for cell, (low, high) in excess.items()
+        }
+        kernel = self._widen(limits | wider)
+        ensure_checked(kernel, self.device)
+        self._adopt(kernel, kernel.launcher(self.n, self.device))

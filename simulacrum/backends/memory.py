@@ -1,0 +1,86 @@
+"""A kernel's packed state, and the way between it and the spec's tensors."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from simulacrum.fuser.intervals import contains
+from simulacrum.fuser.ir import Cell, Interval
+from simulacrum.fuser.layout import INTEGERS, Layout, Slot
+from simulacrum.game import Game
+
+
+class Memory:
+    """Rows are padded to whole blocks. The padding stays zero."""
+
+    def __init__(self, game: Game, layout: Layout, n: int, device: torch.device, tables: Mapping[str, Tensor]) -> None:
+        self.game, self.layout, self.n = game, layout, n
+        self.blocks = -(-n // layout.lanes)
+        self.rows = self.blocks * layout.lanes
+        shapes = {name: ((self.blocks, bank.planes, layout.lanes), INTEGERS[bank.bits]) for name, bank in layout.banks.items()}
+        shapes |= {array.name: ((self.rows, array.size), array.dtype) for array in layout.arrays.values()}  # type: ignore[misc]
+        self.tensors = {name: torch.zeros(shape, dtype=dtype, device=device) for name, (shape, dtype) in shapes.items()}
+        for name, array in layout.shared.items():
+            self.tensors[array.name] = game.shared[name].to(device, copy=True).contiguous()
+        self.tensors |= {name: table.to(device) for name, table in tables.items()}
+
+    def read(self, name: str) -> Tensor:
+        layout = self.layout
+        if name in layout.shared:
+            return self.tensors[layout.shared[name].name].clone()
+        spec = self.game.fields[name]
+        if name in layout.arrays:
+            flat = self.tensors[layout.arrays[name].name][: self.n].to(spec.dtype, copy=True)
+        else:
+            flat = torch.stack([self._unpack(layout.slots[Cell(name, at)], spec.dtype) for at in range(spec.size)], 1)
+        return flat.view(self.n, *spec.shape)
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        """The values must lie within the layout's limits: see `excess`."""
+        layout = self.layout
+        if name in layout.shared:
+            self.tensors[layout.shared[name].name].copy_(tensor)
+        elif name in layout.arrays:
+            self.tensors[layout.arrays[name].name][: self.n] = tensor.reshape(self.n, -1)
+        else:
+            for at, column in enumerate(tensor.reshape(self.n, -1).unbind(1)):
+                self._pack(layout.slots[Cell(name, at)], column)
+
+    def excess(self, state: Mapping[str, Tensor]) -> dict[Cell, Interval]:
+        """The cells whose values lie outside what the kernel assumes, with the interval that they span."""
+        excess = {}
+        for name, tensor in state.items():
+            size = self.game.fields[name].size if name in self.game.fields else 0
+            cells = [Cell(name, -1)] if name in self.layout.arrays else [Cell(name, at) for at in range(size)]
+            if name in self.game.row_tunables or not any(cell in self.layout.limits for cell in cells):
+                continue
+            columns = tensor.reshape(-1, len(cells))
+            for cell, *span in zip(cells, columns.amin(0).tolist(), columns.amax(0).tolist(), strict=True):
+                if not contains(self.layout.limits[cell], (span[0], span[1])):
+                    excess[cell] = (int(span[0]), int(span[1]))
+        return excess
+
+    def _plane(self, slot: Slot) -> Tensor:
+        return self.tensors[slot.word.bank][:, slot.word.plane]
+
+    def _unpack(self, slot: Slot, dtype: torch.dtype) -> Tensor:
+        values = self._plane(slot).flatten()[: self.n]
+        width = 8 * values.itemsize
+        if slot.signed and slot.bits < width:
+            values = (values << (width - slot.shift - slot.bits)) >> (width - slot.bits)
+        elif not slot.signed:
+            values = (values.long() >> slot.shift) & (2**slot.bits - 1)
+        return values.to(INTEGERS[slot.bits]).view(dtype) if dtype.is_floating_point else values.to(dtype)
+
+    def _pack(self, slot: Slot, values: Tensor) -> None:
+        plane = self._plane(slot)
+        if values.is_floating_point():
+            values = values.view(INTEGERS[slot.bits])
+        padded = plane.new_zeros(self.rows)
+        padded[: self.n] = values
+        if slot.bits == 8 * plane.itemsize:
+            plane.copy_(padded.view_as(plane))
+        else:
+            mask = plane.new_full((), 2**slot.bits - 1) << slot.shift
+            plane.copy_((plane & ~mask) | ((padded.view_as(plane) << slot.shift) & mask))

@@ -1,0 +1,162 @@
+"""The `simd` backend: a traced game as vector code for this CPU."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulacrum import cache
+from simulacrum.backends.faults import in_row
+from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits, table_tensors
+from simulacrum.backends.memory import Memory
+from simulacrum.fuser import rewrites
+from simulacrum.fuser.plan import Plan, Target
+from simulacrum.kernels import simd
+
+# A second thread costs a few microseconds to wake, so each must get at least this many operations.
+MIN_OPERATIONS_PER_THREAD = 1_000_000
+
+_REWRITES = (rewrites.remainder_in_limbs, rewrites.division_in_floats, rewrites.division_as_products)
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True  # The OpenMP pool's threads did not come along, and waiting for them would hang.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+@functools.cache
+def _openmp() -> list[int]:
+    """Entry points of torch's own thread pool, if it has one. A second pool would fight it for the cores."""
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        return [ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in names]
+    except (OSError, AttributeError):
+        return []
+
+
+def target_for(machine: simd.Machine) -> Target:
+    narrow = [rewrites.conversion_in_halves] if machine.vector_bits < 512 else []
+    no_permutes = [rewrites.table_as_selects] if machine.vector_bits < 256 else []
+    return Target(word_bits=8, rewrites=(*_REWRITES, *narrow, *no_permutes), holds_bad_rows=False)
+
+
+def default_tuning(plan: Plan, machine: simd.Machine) -> simd.Tuning:
+    # Wide programs hold more values than there are registers anyway, and fewer lanes compile faster.
+    lanes = 32 if plan.operations < 1500 else 16 if plan.operations < 5000 else 8
+    row_bytes = plan.layout.bytes_per_row + sum(spec.nbytes for spec in plan.game.outputs)
+    tile = max(lanes, min(2048, 2 ** (2**18 // row_bytes).bit_length() // 2))
+    return simd.Tuning(lanes, 8 if machine.vector_bits == 512 else 4, tile)
+
+
+class SimdKernel(Kernel):
+    backend = "simd"
+    check_steps = 48
+
+    def __init__(
+        self,
+        fusion: Fusion,
+        at_least: Limits,
+        tuning: simd.Tuning | None = None,
+        machine: simd.Machine | None = None,
+    ) -> None:
+        self.machine = machine or simd.Machine.host()
+        self.plan = fusion.plan(target_for(self.machine), at_least)
+        self.tuning = tuning or default_tuning(self.plan, self.machine)
+        self.game, self.layout, self.restarts_alone = fusion.game, self.plan.layout, fusion.restarts_alone
+        self.layout.lanes = self.tuning.lanes
+        self.check_rows = 3 * self.tuning.lanes + 5
+        self.source = simd.emit_module(self.plan, self.machine, self.tuning)
+        tables = [table.digest for table in self.plan.tables]
+        self._key = cache.key_of(self.source, tables, self.machine, llvmlite.__version__, torch.__version__)
+
+    @functools.cached_property
+    def _code(self) -> bytes:
+        return cache.read(self._key) or simd.compile_object(self.source, self.machine)
+
+    @functools.cached_property
+    def library(self) -> Any:
+        return simd.load_object(self._code, list(self.plan.sweeps))
+
+    def key(self, device: torch.device) -> str:
+        return self._key
+
+    def artifact(self) -> bytes:
+        return self._code
+
+    def launcher(self, n: int, device: torch.device) -> Launcher:
+        return SimdLauncher(self, n, device)
+
+
+class SimdLauncher(Launcher):
+    def __init__(self, kernel: SimdKernel, n: int, device: torch.device) -> None:
+        game, plan = kernel.game, kernel.plan
+        self.kernel = kernel
+        self.memory = Memory(game, kernel.layout, n, device, table_tensors(plan))
+        self.action_dtypes = simd.action_dtypes(game.actions)
+        self._dtype_numbers = {dtype: number for number, dtype in enumerate(self.action_dtypes)}
+        self.most_threads = max(1, n * _work_per_row(plan) // MIN_OPERATIONS_PER_THREAD) if _openmp() else 1
+
+        neutral = game.actions.neutral.to(simd.action_scratch_dtype(game.actions))
+        self._actions = neutral.expand(self.memory.rows, *neutral.shape).contiguous()
+        self._spares = [torch.empty((kernel.layout.lanes, *s.shape), dtype=s.dtype, device=device) for s in game.outputs]
+        pointers = [tensor.data_ptr() for tensor in (*self.memory.tensors.values(), *self._spares)]
+        self._context = np.zeros(simd.Context.MEMORY + len(pointers) + len(game.outputs), np.int64)
+        self._context[simd.Context.ROWS] = n
+        self._context[simd.Context.ACTION_SCRATCH] = self._actions.data_ptr()
+        self._context[simd.Context.OMP_PARALLEL :][: len(_openmp())] = _openmp()
+        self._context[simd.Context.MEMORY :][: len(pointers)] = pointers
+        self._address = self._context.ctypes.data
+
+        counts = {"step": len(game.outputs), "reset": len(game.observation), "refresh": 0}
+        self._entries = {
+            name: ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * (4 + counts[name]))(kernel.library[name])
+            for name in plan.sweeps
+        }
+        self._step = self._entries["step"]
+
+    def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
+        threads = 1 if self.most_threads == 1 else self._threads()
+        status = self._step(
+            self._address, actions.data_ptr(), self._dtype_numbers[actions.dtype], threads, *map(_address, out)
+        )
+        if status == simd.BAD_ACTION:
+            self.kernel.game.actions.raise_if_bad(actions)
+        if status:
+            self._raise_fault(status)
+
+    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
+        padded = mask.new_zeros(self.memory.rows)
+        padded[: len(mask)] = mask
+        if status := self._entries["reset"](self._address, padded.data_ptr(), 0, self._threads(), *map(_address, obs)):
+            self._raise_fault(status)
+
+    def refresh(self) -> None:
+        if "refresh" in self._entries:
+            self._entries["refresh"](self._address, 0, 0, self._threads())
+
+    def _threads(self) -> int:
+        return 1 if _forked else min(self.most_threads, torch.get_num_threads())
+
+    def _raise_fault(self, status: int) -> None:
+        row, code = divmod(status - 1, simd.FAULT_CODES)
+        raise in_row(self.kernel.plan.faults[code], row)
+
+
+_address = Tensor.data_ptr
+
+
+def _work_per_row(plan: Plan) -> int:
+    return plan.operations + sum(spec.size for spec in plan.game.outputs)

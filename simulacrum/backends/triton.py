@@ -1,0 +1,168 @@
+"""The `triton` backend: one launch a step, with no wait for the device. Importing this imports Triton."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from simulacrum import cache, registry
+from simulacrum.backends.faults import FaultLog
+from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits, table_tensors
+from simulacrum.backends.memory import Memory
+from simulacrum.fuser import rewrites
+from simulacrum.fuser.plan import Target
+from simulacrum.game import Game
+from simulacrum.kernels import design, generate, triton_parts
+
+# Triton's defaults fuse a product into a sum, and flush subnormals in floor.
+EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+TARGET = Target(
+    word_bits=32,
+    rewrites=(
+        rewrites.remainder_in_limbs,
+        rewrites.division_as_products,
+        rewrites.table_in_a_word,
+        rewrites.table_as_selects,
+    ),
+    holds_bad_rows=True,
+)
+_ALIGNMENT = 16
+_MOST_OPERATIONS_TO_COALESCE = 1200
+
+
+def hand_written_kernel(game: Game, n: int, tuning: design.Tuning | None = None) -> "TritonKernel | None":
+    entry = registry.entry_of(game.rules)
+    made = entry and entry.triton_kernel and registry.load(entry.triton_kernel)(game, tuning or design.narrow_tuning(n))
+    return TritonKernel(game, made, restarts_alone=True) if made else None
+
+
+def generated_kernel(fusion: Fusion, n: int, at_least: Limits, tuning: design.Tuning | None = None) -> "TritonKernel":
+    plan = fusion.plan(TARGET, at_least)
+    made = generate.generate(plan, tuning or generate.default_tuning(plan, n), table_tensors(plan))
+    return TritonKernel(fusion.game, made, fusion.restarts_alone)
+
+
+def interpreting() -> bool:
+    return not isinstance(triton_parts.mix, triton.JITFunction)
+
+
+@contextmanager
+def _coalescing(enabled: bool) -> Iterator[None]:
+    """That pass takes time quadratic in the program, and at one row a thread it has nothing to gain."""
+    passes = triton._C.libtriton.passes.ttgpuir
+    original = getattr(passes, "add_coalesce", None)
+    if original is not None and not enabled:
+        passes.add_coalesce = lambda manager: None
+    try:
+        yield
+    finally:
+        if original is not None:
+            passes.add_coalesce = original
+
+
+class TritonKernel(Kernel):
+    backend = "triton"
+
+    def __init__(self, game: Game, made: design.Design, restarts_alone: bool) -> None:
+        self.game, self.design, self.layout, self.restarts_alone = game, made, made.layout, restarts_alone
+        self.check_rows = made.tuning.block + 5
+        self.check_steps = 4 if interpreting() else 48
+        self.functions = made.functions()
+
+    def key(self, device: torch.device) -> str:
+        made = self.design
+        tables = [cache.key_of(table.numpy().tobytes()) for table in made.tables.values()]
+        hardware = "interpreter" if interpreting() else torch.cuda.get_device_name(device)
+        parts = Path(triton_parts.__file__).read_bytes()
+        return cache.key_of(made.source, parts, made.constants, made.tuning, tables, hardware, triton.__version__, torch.__version__)
+
+    def launcher(self, n: int, device: torch.device) -> "TritonLauncher":
+        launcher = TritonLauncher(self, n, device)
+        if not interpreting():
+            launcher.precompile()
+        return launcher
+
+
+class TritonLauncher(Launcher):
+    def __init__(self, kernel: TritonKernel, n: int, device: torch.device) -> None:
+        game, made = kernel.game, kernel.design
+        self.kernel, self.device = kernel, device
+        self.memory = memory = Memory(game, made.layout, n, device, made.tables)
+        self.action_dtypes = (game.actions.dtype,) if game.actions.continuous else (torch.int64, torch.int32, torch.uint8)
+        self.log = FaultLog(game.actions, memory.blocks, device, made.faults)
+        self.defer_errors = device.type != "cpu"
+        staging = [torch.empty((memory.rows, array.size), dtype=array.dtype, device=device) for array in made.staging]
+        finished = torch.empty(memory.rows, dtype=torch.int16, device=device)
+        tensors = [*memory.tensors.values(), *staging, finished, self.log.records, self.log.alarm]
+        self._fixed = (*tensors, n, *made.constants)
+        # Addresses spare the launcher a driver query for each pointer. The alarm is host memory, and needs one.
+        self._fixed_addresses = (*map(Tensor.data_ptr, tensors[:-1]), self.log.alarm, n, *made.constants)
+        self._runs: dict[tuple[Any, ...], Callable[..., None]] = {}
+        self._interpreting = interpreting()
+
+    def compile(self, name: str, tensors: Sequence[Tensor]) -> Any:
+        """Specialised to these tensors' dtypes and alignments. It runs nothing."""
+        made = self.kernel.design
+        with _coalescing(made.operations <= _MOST_OPERATIONS_TO_COALESCE):
+            function = self.kernel.functions[name]
+            return function.warmup(*tensors, *self._fixed, grid=(1,), num_warps=made.tuning.warps, **EXACT)
+
+    def usual_arguments(self, name: str) -> list[Tensor]:
+        game = self.kernel.game
+        dtypes = {
+            "step": [game.actions.dtype, *(spec.dtype for spec in game.outputs)],
+            "reset": [torch.bool, *(spec.dtype for spec in game.observation.values())],
+            "refresh": [],
+        }
+        return [torch.empty(1, dtype=dtype, device=self.device) for dtype in dtypes[name]]
+
+    def precompile(self) -> None:
+        """So that a first step inside a graph capture has nothing left to load."""
+        with torch.cuda.device(self.device):
+            self._prepare("step", self.usual_arguments("step"), 0)
+
+    def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
+        if not self.defer_errors:
+            self.kernel.game.actions.raise_if_bad(actions)
+        elif self.log.alarm_view[0]:
+            self.log.check()
+        self._launch("step", (actions, *out))
+
+    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
+        self._launch("reset", (mask, *obs))
+
+    def refresh(self) -> None:
+        if "refresh" in self.kernel.functions:
+            self._launch("refresh", ())
+
+    def check(self) -> None:
+        self.log.check()
+
+    def _launch(self, name: str, tensors: Sequence[Tensor]) -> None:
+        if self._interpreting:
+            with np.errstate(all="ignore"):
+                self.kernel.functions[name][(self.memory.blocks,)](*(x.detach() for x in tensors), *self._fixed)
+            if not self.defer_errors:
+                self.log.check()
+        elif torch.cuda.current_device() != self.device.index:
+            with torch.cuda.device(self.device):
+                self._launch(name, tensors)
+        else:
+            addresses = list(map(Tensor.data_ptr, tensors))
+            misaligned = functools.reduce(operator.or_, addresses, 0) % _ALIGNMENT and tuple(x % _ALIGNMENT == 0 for x in addresses)
+            run = self._runs.get((name, tensors[0].dtype if tensors else None, misaligned))
+            self.captured = self.captured or torch.cuda.is_current_stream_capturing()
+            (run or self._prepare(name, tensors, misaligned))(*addresses, *self._fixed_addresses)
+
+    def _prepare(self, name: str, tensors: Sequence[Tensor], misaligned: Any) -> Callable[..., None]:
+        """A kept launcher skips Triton's argument binding, which costs ten times the launch."""
+        run = self.compile(name, tensors)[(self.memory.blocks, 1, 1)]
+        self._runs[name, tensors[0].dtype if tensors else None, misaligned] = run
+        return run

@@ -1,0 +1,38 @@
+"""Equality as the spec means it: the same dtype, shape and bits, with any NaN equal to any other."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Difference(NamedTuple):
+    name: str
+    row: int
+    got: Any
+    expected: Any
+
+    def __str__(self) -> str:
+        return f"{self.name} in row {self.row}: got {self.got}, expected {self.expected}"
+
+
+def differing(got: Tensor, expected: Tensor) -> Tensor:
+    """Where two tensors of one shape and dtype differ. +0 and -0 do."""
+    if not got.is_floating_point():
+        return got != expected
+    same = (got == expected) & (got.signbit() == expected.signbit())
+    return ~(same | (got.isnan() & expected.isnan()))
+
+
+def first_difference(names: Iterable[str], got: Iterable[Tensor], expected: Iterable[Tensor]) -> Difference | None:
+    for name, ours, theirs in zip(names, got, expected, strict=True):
+        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            return Difference(name, 0, *(f"{x.dtype} of shape {list(x.shape)}" for x in (ours, theirs)))
+        ours, theirs = torch.atleast_1d(ours, theirs.to(ours.device))
+        wrong = differing(ours, theirs)
+        if wrong.any():
+            place = tuple(wrong.nonzero()[0].tolist())
+            label = f"{name}{list(place[1:])}" if len(place) > 1 else name
+            return Difference(label, place[0], ours[place].item(), theirs[place].item())
+    return None

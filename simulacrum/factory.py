@@ -1,0 +1,188 @@
+"""`make`: from a name or a class to a running env, on the fastest backend that can run it exactly."""
+
+import functools
+import importlib.util
+import inspect
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium import Space
+
+from simulacrum import registry
+from simulacrum.backends.base import Backend
+from simulacrum.backends.debug import DebugBackend
+from simulacrum.backends.eager import EagerBackend
+from simulacrum.backends.fused import FusedBackend, Fusion, Kernel, Limits, ensure_checked
+from simulacrum.batched import BatchedEnv
+from simulacrum.env import Env
+from simulacrum.errors import FusionError, HiddenState
+from simulacrum.game import Game
+from simulacrum.settings import whole_number
+
+BACKENDS = ("triton", "simd", "torch")
+
+
+def make(
+    env: str | type[BatchedEnv],
+    /,
+    num_envs: int = 1,
+    *,
+    device: str | torch.device = "cpu",
+    backend: str = "auto",
+    action_space: Space | None = None,
+    max_steps: int | None = None,
+    first_row: int = 0,
+    debug: bool = False,
+    failures_dir: str | Path | None = None,
+    **params: Any,
+) -> Env:
+    """Build `num_envs` instances of a built-in game's name, a `BatchedEnv` subclass, or "file.py:Class".
+
+    `backend` is "triton", "simd", "torch", or "auto" for the fastest that can run here. `action_space` is
+    that of one instance, for rules that declare none. `max_steps` truncates episodes. `first_row` is the
+    global number of row 0, so that shards of a seeded run equal the whole. `debug` checks invariants, and
+    the kernel, at every call; `failures_dir` then receives the state that broke an invariant. Any other
+    keyword goes to the rules.
+    """
+    n = whole_number(num_envs, "num_envs", 1)
+    first_row = whole_number(first_row, "first_row", 0, 2**63 - n)
+    place = resolve_device(device)
+    if backend not in ("auto", *BACKENDS):
+        raise ValueError(f"backend must be auto, {', '.join(BACKENDS)}; got {backend!r}")
+    if backend != "auto" and (obstacle := why_unavailable(backend, place)):
+        raise ValueError(obstacle)
+
+    # Rules are probed on the CPU and state outlives this call, whatever modes the caller has set.
+    with torch.inference_mode(False), torch.device("cpu") if _has_default_device() else torch.no_grad():
+        game = describe(env, n, action_space, max_steps, params)
+        _check_memory(game, n, place)
+        chosen, hidden_state = _build(game, n, place, backend)
+        if debug:
+            chosen = DebugBackend(chosen, failures_dir)
+        remake = functools.partial(
+            make,
+            env,
+            n,
+            device=place,
+            backend=chosen.name,
+            action_space=action_space,
+            max_steps=max_steps,
+            first_row=first_row,
+            debug=debug,
+            failures_dir=failures_dir,
+            **game.params,
+        )
+        return Env(chosen, first_row, remake, hidden_state)
+
+
+def describe(
+    env: Any, n: int = 1, action_space: Space | None = None, max_steps: int | None = None, params: Any = None
+) -> Game:
+    rules = registry.rules_named(env) if isinstance(env, str) else env
+    if not (isinstance(rules, type) and issubclass(rules, BatchedEnv)):
+        raise TypeError(f"make takes an env's name, a BatchedEnv subclass or 'file.py:Class'; got {env!r}")
+    known = {
+        name
+        for base in rules.__mro__[: rules.__mro__.index(BatchedEnv)]
+        for name, parameter in list(inspect.signature(base.__init__).parameters.items())[2:]  # type: ignore[misc]
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    } - {"debug", "device", "failures_dir"}
+    try:
+        return Game(rules, params or {}, action_space, max_steps, n)
+    except TypeError as error:
+        unknown = [name for name in params or {} if name not in known and f"argument {name!r}" in str(error)]
+        if unknown:
+            takes = ", ".join(sorted(known)) or "none"
+            raise TypeError(f"{rules.__name__} has no parameter {unknown[0]!r}; it has: {takes}") from None
+        raise
+
+
+def resolve_device(device: Any) -> torch.device:
+    try:
+        place = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N'; got {device!r}") from error
+    if place.type == "cpu":
+        return torch.device("cpu")
+    if place.type != "cuda":
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N'; got {device!r}")
+    if (place.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
+        raise ValueError(f"device {place} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if place.index is None else place.index)
+
+
+def why_unavailable(backend: str, device: torch.device) -> str | None:
+    if backend == "simd" and device.type != "cpu":
+        return f"the simd backend runs on the CPU, not on {device}"
+    if backend == "triton" and not _has_triton():
+        return "the triton backend needs the triton package, which exists for Linux only: pip install triton"
+    if backend == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        return "the triton backend needs device='cuda', or TRITON_INTERPRET=1 to run slowly on the CPU"
+    return None
+
+
+def available_backends(device: torch.device) -> list[str]:
+    return [backend for backend in BACKENDS if why_unavailable(backend, device) is None]
+
+
+def kernel_maker(game: Game, n: int, backend: str) -> Callable[[Limits], Kernel]:
+    """Gives kernels that hold at least the given intervals. The game is traced once, when first needed."""
+    fusion = functools.cache(lambda: Fusion(game))
+    if backend == "simd":
+        from simulacrum.backends.simd import SimdKernel
+
+        return lambda limits: SimdKernel(fusion(), limits)
+
+    from simulacrum.backends.triton import generated_kernel, hand_written_kernel
+
+    # A hand-written kernel has a fixed packing. Settings or states beyond it get a generated one.
+    return lambda limits: (None if limits else hand_written_kernel(game, n)) or generated_kernel(fusion(), n, limits)
+
+
+def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Backend, str | None]:
+    """The backend, and why its state cannot be saved if that is so."""
+    chosen = backend if backend != "auto" else "simd" if device.type == "cpu" else "triton"
+    if chosen == "torch":
+        return EagerBackend(game, n, device), None
+    try:
+        if obstacle := why_unavailable(chosen, device):
+            raise FusionError(obstacle)
+        maker = kernel_maker(game, n, chosen)
+        kernel = maker({})
+        ensure_checked(kernel, device)
+    except FusionError as error:
+        if backend != "auto":
+            raise
+        warnings.warn(f"{game.name} runs unfused, on the much slower torch backend. {error}", stacklevel=3)
+        return EagerBackend(game, n, device), str(error) if isinstance(error, HiddenState) else None
+    return FusedBackend(kernel, n, device, maker), None
+
+
+def _has_triton() -> bool:
+    try:
+        return importlib.util.find_spec("triton") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def _has_default_device() -> bool:
+    return torch.empty(0).device.type != "cpu"
+
+
+def _check_memory(game: Game, n: int, device: torch.device) -> None:
+    """Refuse at once a batch that cannot fit even with its state packed to nothing."""
+    needed = n * (16 + sum(spec.nbytes for spec in game.outputs))
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    if needed > total:
+        raise MemoryError(
+            f"num_envs = {n:,} needs at least {needed / 2**30:,.1f} GiB, and {device} has {total / 2**30:,.1f} GiB"
+        )

@@ -1,0 +1,57 @@
+"""Notices rules that remember things outside their state tensors: a kernel would freeze those."""
+
+import hashlib
+import inspect
+import random
+import sys
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulacrum.fuser import origins
+from simulacrum.fuser.shadows import Shadows
+
+_DEPTH = 4
+_LARGE = 2**16
+
+
+def fingerprint(rules: Any, shadows: Shadows, ignored: set[str]) -> dict[str, Any]:
+    """A comparable summary of the rules' attributes, and of the class and global variables that they name."""
+    named = {name for code in origins.methods(type(rules)) for name in code.co_names}
+    variables: dict[str, Any] = {}
+    for base in reversed(type(rules).__mro__):
+        variables |= {k: v for k, v in vars(sys.modules.get(base.__module__, base)).items() if k in named}
+        variables |= {k: v for k, v in vars(base).items() if k in named}
+        for method in filter(inspect.isfunction, vars(base).values()):
+            variables |= {k: v for k, v in method.__globals__.items() if k in method.__code__.co_names}
+            variables |= inspect.getclosurevars(method).nonlocals
+    variables |= vars(rules)
+    return {name: _summary(value, shadows, _DEPTH) for name, value in variables.items() if name not in ignored}
+
+
+def _summary(value: Any, shadows: Shadows, depth: int) -> Any:
+    if isinstance(value, Tensor):
+        if shadows.is_traced(value):
+            return "traced"  # Any later use of it is caught by the tape.
+        if value.numel() > _LARGE or value.dtype == torch.bfloat16 or not value.is_cpu:
+            return value.data_ptr(), 0 if value.is_inference() else value._version
+        value = value.detach().numpy()
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).digest()
+    if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
+        return repr(value)
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if depth == 0 or inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
+        return None
+    if isinstance(value, list | tuple | deque | set):
+        return len(value), [_summary(item, shadows, depth - 1) for item in list(value)[:_LARGE]]
+    items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    if type(value).__module__.partition(".")[0] in ("logging", "gymnasium"):  # They cache as they are used.
+        return None
+    return {key: _summary(item, shadows, depth - 1) for key, item in items.items()}

@@ -1,0 +1,157 @@
+"""The tensors that a step writes: fresh ones, or the caller's."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulacrum.game import Game, Spec
+
+Observation = Any  # A tensor, or a dict of them if that is what the rules' observe() returns.
+
+POOL_DEPTH = 4
+CACHE_LINE = 64
+
+
+class Step(NamedTuple):
+    obs: Observation
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    info: dict[str, Any]
+
+
+def as_observation(game: Game, parts: Sequence[Tensor]) -> Observation:
+    return parts[0] if None in game.observation else dict(zip(game.observation, parts, strict=True))
+
+
+def as_step(game: Game, tensors: Sequence[Tensor]) -> Step:
+    parts = len(game.observation)
+    reward, terminated, truncated, *extras = tensors[parts:-parts]
+    info = {"final_obs": as_observation(game, tensors[-parts:]), **dict(zip(game.extras, extras, strict=True))}
+    return Step(as_observation(game, tensors[:parts]), reward, terminated, truncated, info)
+
+
+def _references(arrays: list[np.ndarray]) -> int:
+    for array in arrays:  # The same shape of loop as in Pool.take, so the same references exist.
+        return sys.getrefcount(array)
+    return 0
+
+
+_UNUSED = _references([np.empty(0)])
+
+
+class Pool:
+    """CPU outputs, reused once nobody holds them: faulting in fresh pages costs more than a step.
+
+    Any tensor, view or storage made from an array keeps a reference to it, so its count tells.
+    """
+
+    def __init__(self, specs: Sequence[Spec], n: int) -> None:
+        self._pools: list[tuple[list[np.ndarray], tuple[int, ...], np.dtype]] = [
+            ([], (n, *spec.shape), spec.numpy_dtype) for spec in specs
+        ]
+
+    def take(self) -> list[Tensor]:
+        tensors = []
+        for arrays, shape, dtype in self._pools:
+            for array in arrays:
+                if sys.getrefcount(array) == _UNUSED:
+                    break
+            else:
+                array = _aligned_array(shape, dtype)
+                arrays[:] = [*arrays[1 - POOL_DEPTH :], array]
+            tensors.append(torch.from_numpy(array))
+        return tensors
+
+
+def _aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    nbytes = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+class Allocator:
+    """Outputs from torch's own allocator, which on a GPU already reuses freed blocks."""
+
+    def __init__(self, specs: Sequence[Spec], n: int, device: torch.device) -> None:
+        # empty_like of a broadcast scalar is the cheapest call that gives a contiguous tensor.
+        self._models = [torch.empty((), dtype=s.dtype, device=device).expand(n, *s.shape) for s in specs]
+
+    def take(self) -> list[Tensor]:
+        return list(map(torch.empty_like, self._models))
+
+
+def output_source(specs: Sequence[Spec], n: int, device: torch.device) -> Pool | Allocator:
+    pooled = device.type == "cpu" and all(spec.dtype != torch.bfloat16 for spec in specs)  # NumPy lacks it.
+    return Pool(specs, n) if pooled else Allocator(specs, n, device)
+
+
+class Buffers:
+    """Output tensors that were checked once, for `Env.step(out=...)`. Get them from `Env.buffers`."""
+
+    __slots__ = ("_owner", "_tensors", "step")
+
+    def __init__(self, game: Game, n: int, device: torch.device, given: Mapping[str, Any]) -> None:
+        named = _by_output_name(game, given)
+        tensors = []
+        for name, spec in zip(game.output_names, game.outputs, strict=True):
+            tensor = named.pop(name, None)
+            if tensor is None:
+                with torch.inference_mode(False):
+                    tensor = torch.empty((n, *spec.shape), dtype=spec.dtype, device=device)
+            _check_buffer(name, tensor, spec, n, device)
+            tensors.append(tensor)
+        if named:
+            raise ValueError(f"out has {', '.join(named)}, but a step writes {', '.join(game.output_names)}")
+        spans = sorted(zip((t.data_ptr() for t in tensors), (t.nbytes for t in tensors), game.output_names, strict=True))
+        for (start, nbytes, name), (following, _, other) in pairwise(spans):
+            if start + nbytes > following:
+                raise ValueError(f"out tensors {name} and {other} overlap in memory")
+        self._owner = game
+        # Aliases of our own keep the checked shapes, whatever the caller later does to the originals.
+        self._tensors = [tensor.detach() for tensor in tensors]
+        self.step = as_step(game, tensors)
+
+
+def named_outputs(out: Any) -> Mapping[str, Any]:
+    """The forms that `out=` takes, as keywords for `Env.buffers`."""
+    if isinstance(out, Mapping):
+        return out
+    if not isinstance(out, tuple | list) or len(out) != 5:
+        raise TypeError(
+            "out must come from env.buffers(), or be (obs, reward, terminated, truncated, info or final_obs)"
+        )
+    *first, last = out
+    info = last if isinstance(last, Mapping) and "final_obs" in last else {"final_obs": last}
+    return {**dict(zip(Step._fields, first, strict=False)), **info}
+
+
+def _by_output_name(game: Game, given: Mapping[str, Any]) -> dict[str, Any]:
+    named = {}
+    for name, value in given.items():
+        if name in ("obs", "final_obs") and isinstance(value, Mapping):
+            named.update({f"{name}[{key!r}]": part for key, part in value.items()})
+        elif value is not None:
+            named[f"info[{name!r}]" if name in game.extras and name not in Step._fields[:4] else name] = value
+    return named
+
+
+def _check_buffer(name: str, tensor: Any, spec: Spec, n: int, device: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"out {name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype != spec.dtype:
+        raise TypeError(f"out {name} must have dtype {spec.dtype}, got {tensor.dtype}")
+    if tensor.shape != (n, *spec.shape):
+        raise ValueError(f"out {name} must have shape {[n, *spec.shape]}, got {list(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"out {name} is on device {tensor.device}, but the env is on {device}")
+    if not tensor.is_contiguous():
+        raise ValueError(f"out {name} must be contiguous, like one time step of a [T, N, ...] buffer")
+    if tensor.requires_grad:
+        raise ValueError(f"out {name} requires grad, and a step is not differentiable")

@@ -1,0 +1,117 @@
+"""Calls a `BatchedEnv`'s hooks in the order of the contract. Eager stepping and tracing both go through it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from simulacrum import math, rng
+from simulacrum.actions import ActionSpec
+from simulacrum.batched import BatchedEnv
+from simulacrum.exact import ExactMode
+
+EPISODE_FIELDS = ("seeds", "episodes", "t")
+
+
+class Transition(NamedTuple):
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    extras: dict[str, Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.reward, self.terminated, self.truncated, *self.extras.values()]
+
+
+@contextmanager
+def running_rules() -> Iterator[None]:
+    """The setting for any call into a user's rules: exact floats, and plain tensors with no gradients."""
+    with torch.inference_mode(False), torch.no_grad(), ExactMode():
+        yield
+
+
+class Runner:
+    def __init__(self, rules: BatchedEnv, actions: ActionSpec, max_steps: int | None) -> None:
+        self.rules = rules
+        self.actions = actions.to(rules.device)
+        self.max_steps = max_steps
+
+    def start(self, mask: Tensor) -> None:
+        """Start the next episode of the masked rows."""
+        rules = self.rules
+        with running_rules():
+            rules.episodes = rules.episodes + mask
+            rules.keys = rng.episode_key_torch(rules.seeds, rules.episodes)
+            rules.t = rules.t.masked_fill(mask, 0)
+            rules._reset_instances(mask.clone())
+
+    def play(self, actions: Tensor) -> Transition:
+        """Step every row with valid actions, and do not reset."""
+        rules, spec = self.rules, self.actions
+        with running_rules():
+            # Either way the rules get a copy, which they are free to modify.
+            actions = math.clamp(actions, spec.low, spec.high) if spec.continuous else actions.clone()
+            reward, terminated, truncated, extras = self._unpack(rules._step_impl(actions))
+            rules.t = rules.t + 1
+            if self.max_steps is not None:
+                truncated = truncated | (rules.t >= self.max_steps)
+        return Transition(reward, terminated, truncated, extras)
+
+    def observe(self) -> dict[str | None, Tensor]:
+        """The observation's parts by key. A plain tensor has the key None."""
+        with running_rules():
+            observation = self.rules.observe()
+        if isinstance(observation, Mapping):
+            return {**self._batched_dict(observation, "observe()")}
+        return {None: self._batched(observation, "observe()")}
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that the rules now hold, by attribute name. They are not copies."""
+        listed = self._attributes(self.rules.state_tensors(), "state_tensors")
+        listed.pop("keys", None)  # It follows from the seed and the episode.
+        return self._batched_dict({name: getattr(self.rules, name) for name in EPISODE_FIELDS} | listed, "state")
+
+    def tunables(self) -> dict[str, Tensor]:
+        return self._attributes(self.rules.tunable_tensors(), "tunable_tensors")
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            setattr(self.rules, name, tensor)
+
+    def _unpack(self, result: Any) -> Transition:
+        if not isinstance(result, tuple | list) or not 2 <= len(result) <= 4:
+            raise TypeError("_step_impl must return (reward, terminated), then optionally truncated and a dict")
+        reward, terminated, truncated, extras = (*result, None, None)[:4]
+        self._batched(reward, "the reward")
+        if truncated is None:
+            truncated = torch.zeros(self.rules.n, dtype=torch.bool, device=self.rules.device)
+        for name, flag in (("terminated", terminated), ("truncated", truncated)):
+            if self._batched(flag, name).dtype != torch.bool or flag.dim() != 1:
+                raise TypeError(f"{name} must be bool[N], got {flag.dtype} of shape {list(flag.shape)}")
+        if extras and "final_obs" in extras:
+            raise ValueError("_step_impl may not return an extra named 'final_obs': the env supplies that one")
+        return Transition(reward, terminated, truncated, self._batched_dict(extras or {}, "extra"))
+
+    def _attributes(self, listed: Any, hook: str) -> dict[str, Tensor]:
+        if not isinstance(listed, Mapping):
+            raise TypeError(f"{hook}() must return a dict of tensors, got {type(listed).__name__}")
+        for name, tensor in listed.items():
+            if not isinstance(tensor, Tensor) or getattr(self.rules, str(name), None) is not tensor:
+                raise TypeError(f"{hook}() must map attribute names to tensors: {name!r} is not self.{name}")
+        return dict(listed)
+
+    def _batched_dict(self, tensors: Mapping[Any, Any], what: str) -> dict[str, Tensor]:
+        if not all(isinstance(name, str) for name in tensors):
+            raise TypeError(f"the keys of {what} must be strings, got {list(tensors)}")
+        return {name: self._batched(tensor, f"{what} {name!r}") for name, tensor in tensors.items()}
+
+    def _batched(self, tensor: Any, what: str) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{what} must be a tensor, got {type(tensor).__name__}")
+        if tensor.shape[:1] != (self.rules.n,):
+            raise ValueError(
+                f"{what} must have one row per instance, [{self.rules.n}, ...], but has shape {list(tensor.shape)}"
+            )
+        return tensor

@@ -1,0 +1,34 @@
+"""Checks for the numbers that users pass as settings."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+
+def whole_number(value: Any, name: str, low: int, high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not low <= operator.index(value) <= high:
+        limit = f"at least {low}" if value < low else f"at most {high}"
+        raise ValueError(f"{name} must be {limit}, got {value}")
+    return operator.index(value)
+
+
+def real_number(
+    value: Any, name: str, dtype: type = np.float64, low: float = -math.inf, high: float = math.inf
+) -> float:
+    """`value` rounded to `dtype`."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    with np.errstate(over="ignore"):
+        rounded = float(dtype(value))
+    if not math.isfinite(rounded):
+        raise ValueError(f"{name} must be finite as a {dtype.__name__}, got {value}")
+    if not low <= rounded <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+    return rounded

@@ -1,0 +1,110 @@
+"""The format of `Env.state_dict`: a flat dict of tensors, so that safetensors and safe loading take it."""
+
+import dataclasses
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulacrum.game import Game
+
+FORMAT_VERSION = 1
+VERSION_KEY = "_version"
+CONFIG_KEY = "_config"
+
+
+def save(game: Game, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    text = json.dumps(_config(game), sort_keys=True).encode()
+    config = torch.frombuffer(bytearray(text), dtype=torch.uint8).clone()
+    return {VERSION_KEY: torch.tensor(FORMAT_VERSION), CONFIG_KEY: config, **state}
+
+
+def load(game: Game, n: int, saved: Any) -> dict[str, Tensor]:
+    """The state in `saved`, once all of it is known to fit this env."""
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"a saved state must be a dict from state_dict(), got {type(saved).__name__}")
+    try:
+        version = int(saved[VERSION_KEY])
+        config = dict(json.loads(bytes(saved[CONFIG_KEY].tolist()))) if version == FORMAT_VERSION else {}
+    except (KeyError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"not a whole state_dict(): its {VERSION_KEY!r} or {CONFIG_KEY!r} entry is missing or damaged"
+        ) from error
+    if version != FORMAT_VERSION:
+        raise ValueError(f"the state has format version {version}; this release reads version {FORMAT_VERSION}")
+
+    ours = _config(game)
+    for key in [*ours, *config]:
+        theirs, mine = config.get(key, "its default"), ours.get(key, "its default")
+        if theirs != mine:
+            raise ValueError(f"the state was saved with {key} = {theirs}, but this env has {key} = {mine}")
+
+    state = {name: value for name, value in saved.items() if name not in (VERSION_KEY, CONFIG_KEY)}
+    missing = [name for name in (*game.fields, *game.shared) if name not in state]
+    if missing:
+        raise ValueError(f"the state lacks {', '.join(missing)}")
+    check_fields(game, n, state)
+    return state
+
+
+def check_fields(game: Game, n: int, state: Mapping[str, Any]) -> None:
+    for name, tensor in state.items():
+        if name in game.shared:
+            shape, dtype = tuple(game.shared[name].shape), game.shared[name].dtype
+        elif name in game.fields:
+            shape, dtype = (n, *game.fields[name].shape), game.fields[name].dtype
+        else:
+            raise ValueError(f"{game.name} has no state field {name!r}; it has {', '.join(game.fields)}")
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"state field {name!r} must be a tensor, got {type(tensor).__name__}")
+        if tensor.dtype != dtype:
+            raise TypeError(f"state field {name!r} must have dtype {dtype}, got {tensor.dtype}")
+        if tensor.shape != shape:
+            raise ValueError(
+                f"state field {name!r} must have shape {list(shape)} (num_envs = {n}), got {list(tensor.shape)}"
+            )
+
+
+def _config(game: Game) -> dict[str, Any]:
+    """Parameters left at their defaults are omitted, so a release may add one without disowning old states."""
+    defaults = {
+        name: _plain(parameter.default)
+        for base in reversed(game.rules.__mro__[:-1])
+        for name, parameter in inspect.signature(base.__init__).parameters.items()  # type: ignore[misc]
+        if parameter.default is not parameter.empty
+    }
+    params = {name: _plain(value) for name, value in game.params.items()}
+    changed = {f"parameter {k}": v for k, v in params.items() if k not in defaults or v != defaults[k]}
+    actions = _plain([game.actions.low, game.actions.high])
+    return {"env": game.name, "max_steps": game.max_steps, "action bounds": actions, **changed}
+
+
+def _plain(value: Any, depth: int = 8) -> Any:
+    """A parameter as JSON data that is equal in every process. Large arrays become digests."""
+    if isinstance(value, Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+    if isinstance(value, np.ndarray) and value.size > 64:
+        return f"{value.dtype}{list(value.shape)} with SHA-256 {hashlib.sha256(value.tobytes()).hexdigest()}"
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, float) and not np.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return json.loads(json.dumps(value))
+    if hasattr(value, "__qualname__") or depth == 0:
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name), depth - 1) for field in dataclasses.fields(value)}
+    has_own_text = type(value).__repr__ is not object.__repr__
+    return repr(value) if has_own_text else _plain(getattr(value, "__dict__", {}), depth - 1)
