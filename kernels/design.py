@@ -8,21 +8,26 @@ from torch import Tensor
 
 from simulacrum.fuser.layout import Array, Layout
 
-# An H100 has 132 multiprocessors; a batch is cut small enough to give each about two blocks.
-_BLOCKS_TO_FILL_A_GPU = 256
+WARP = 32
+# An H100 has 528 warp schedulers; a batch is cut small enough to give each about two warps.
+_WARPS_TO_FILL_A_GPU = 1024
 
 
 class Tuning(NamedTuple):
     block: int  # Rows in one program instance.
     warps: int
     reset_lanes: int  # Finished rows reset together. With as many as `block`, that is every lane at once.
-    joined_stores: bool = True  # Whether an observation's columns are joined into wide stores.
+    store_run: int  # Consecutive values of a narrow observation that are stored together: 1, 4 or 8.
 
 
 def narrow_tuning(n: int, most_rows_per_thread: int = 8) -> Tuning:
-    """More rows a thread make the compacted reset cheaper; fewer spread a small batch over the GPU."""
-    block = min(128 * most_rows_per_thread, max(128, 2 ** (n // _BLOCKS_TO_FILL_A_GPU).bit_length() // 2))
-    return Tuning(block, warps=4, reset_lanes=128)
+    """More rows a thread make the compacted reset cheaper; one spreads a small batch over the GPU.
+
+    With one warp a block, moving values between threads needs no barrier: 10 in place of 39 for forager.
+    """
+    affordable = min(most_rows_per_thread, n // (WARP * _WARPS_TO_FILL_A_GPU))
+    rows = 8 if affordable >= 8 else 4 if affordable >= 4 else 1
+    return Tuning(WARP * rows, warps=1, reset_lanes=WARP, store_run=8 if rows > 1 else 1)
 
 
 @dataclass

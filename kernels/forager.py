@@ -44,13 +44,35 @@ WORD_BITS = 31  # The sign bit stays clear, so shifts need no care.
 KEY_PREFIX = tl.constexpr(signed(rng.key_prefix()))
 
 
+class Constexprs:
+    """Triton takes a field as a loop bound or a shape only if it is wrapped."""
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            wrapped = tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(value)
+            object.__setattr__(self, name, wrapped)
+
+
 @dataclass(frozen=True)
-class Constants:
+class Divisor(Constexprs):
+    """If `head` is not zero, x * head + x * tail is exactly x / value, and much cheaper."""
+
+    value: int
+    head: float = 0.0
+    tail: float = 0.0
+
+    @classmethod
+    def of(cls, value: int, largest_dividend: int) -> "Divisor":
+        return cls(value, *reciprocal_parts(float(np.float32(value)), (0, largest_dividend), "f32"))
+
+
+@dataclass(frozen=True)
+class Constants(Constexprs):
     """Floats are given as their bits: Triton would round a literal to float32, or drop a zero's sign."""
 
     block: int
     reset_lanes: int
-    joined_stores: bool
+    store_run: int
     grid: int
     berries: int
     kinds: int
@@ -67,9 +89,9 @@ class Constants:
     berries_per_word: int
     agent_words: int
     planes: int
-    grid_parts: tuple[float, ...]
-    berries_parts: tuple[float, ...]
-    step_limit_parts: tuple[float, ...]
+    grid_divisor: Divisor
+    berries_divisor: Divisor
+    step_limit_divisor: Divisor
     prefixes: tuple[int, ...]  # Of each draw's hash, at slot * berries + index.
 
 
@@ -111,7 +133,7 @@ def design(game: Game, tuning: Tuning) -> Design | None:
     constants = Constants(
         block=tuning.block,
         reset_lanes=tuning.reset_lanes,
-        joined_stores=tuning.joined_stores,
+        store_run=tuning.store_run,
         grid=rules.grid,
         berries=berries,
         kinds=kinds,
@@ -128,9 +150,9 @@ def design(game: Game, tuning: Tuning) -> Design | None:
         berries_per_word=per_word,
         agent_words=len(agent),
         planes=layout.banks["hot32"].planes,
-        grid_parts=reciprocal_parts(rules.grid - 1, (0, rules.grid - 1), "f32"),
-        berries_parts=reciprocal_parts(berries, (0, berries), "f32"),
-        step_limit_parts=reciprocal_parts(float(np.float32(rules.step_limit)), (0, last_t), "f32"),
+        grid_divisor=Divisor.of(rules.grid - 1, rules.grid - 1),
+        berries_divisor=Divisor.of(berries, berries),
+        step_limit_divisor=Divisor.of(rules.step_limit, last_t),
         prefixes=tuple(signed(rng.draw_prefix(slot, index)) for slot in Draw for index in range(berries)),
     )
     functions = {"step": step, "reset": reset, "refresh": refresh}
@@ -151,14 +173,12 @@ def float64(BITS: tl.constexpr):
 
 
 @triton.jit
-def fraction(count, DIVISOR: tl.constexpr, PARTS: tl.constexpr):
+def fraction(count, DIVISOR: tl.constexpr):
     x = count.to(tl.float32)
-    if len(PARTS) == 0:
-        result = tl.div_rn(x, tl.full([], DIVISOR, tl.int32).to(tl.float32))
-    elif len(PARTS) == 1:
-        result = x * PARTS[0]
+    if DIVISOR.head == 0:
+        result = tl.div_rn(x, tl.full([], DIVISOR.value, tl.int32).to(tl.float32))
     else:
-        result = x * PARTS[0] + x * PARTS[1]
+        result = x * DIVISOR.head + x * DIVISOR.tail
     return result
 
 
@@ -168,21 +188,12 @@ def observe(x, y, alive, t, energy, C: tl.constexpr):
     for k in tl.static_range(1, C.berries):
         living += (alive >> k) & 1
     return (
-        fraction(x, C.grid - 1, C.grid_parts),
-        fraction(y, C.grid - 1, C.grid_parts),
+        fraction(x, C.grid_divisor),
+        fraction(y, C.grid_divisor),
         energy,
-        fraction(living, C.berries, C.berries_parts),
-        fraction(t, C.step_limit, C.step_limit_parts),
+        fraction(living, C.berries_divisor),
+        fraction(t, C.step_limit_divisor),
     )
-
-
-@triton.jit
-def store_observation(pointer, columns, count, C: tl.constexpr):
-    if C.joined_stores:
-        store_rows(pointer, columns, count, C.block)
-    else:
-        i = tl.arange(0, C.block)
-        store_strided(pointer + 5 * i, columns, i < count)
 
 
 @triton.jit
@@ -284,7 +295,7 @@ def step(
     first, count = rows_of_block(n, C.block)
     i = tl.arange(0, C.block)
     WORDS += first * C.planes
-    action = load_column(ACTIONS + first, count, C.block).to(tl.int64)
+    action = load_column(ACTIONS + first, count, C.block, C.store_run).to(tl.int64)
     bad = (action < 0) | (action > 3)
     good = (i < count) & ~bad
     old_x, old_y, old_alive, old_t, old_energy = load_agent(WORDS + i, C)
@@ -307,12 +318,11 @@ def step(
 
     tl.debug_barrier()  # Several warps may load a word that one of them is about to overwrite.
     store_agent(WORDS + i, (x, y, alive, t, energy), None, C)
-    store_column(REWARD + first, reward, count, C.block)
-    store_column(TERMINATED + first, terminated, count, C.block)
-    store_column(TRUNCATED + first, truncated, count, C.block)
+    store_column(REWARD + first, reward, count, C.block, C.store_run)
+    store_column(TERMINATED + first, terminated, count, C.block, C.store_run)
+    store_column(TRUNCATED + first, truncated, count, C.block, C.store_run)
     columns = observe(x, y, alive, t, energy, C)
-    store_observation(FINAL_OBS + 5 * first, columns, count, C)
-    store_observation(OBS + 5 * first, columns, count, C)
+    store_rows((OBS + 5 * first, FINAL_OBS + 5 * first), columns, count, C.block, C.store_run)
 
     total, troubled = list_finished(FINISHED + first, terminated | truncated, bad, C.block)
     if troubled:
@@ -325,8 +335,8 @@ def reset(MASK, OBS, WORDS, GUSTS, EPISODES, FINISHED, FAULTS, ALARM, n: tl.int6
     first, count = rows_of_block(n, C.block)
     WORDS += first * C.planes
     x, y, alive, t, energy = load_agent(WORDS + tl.arange(0, C.block), C)
-    store_observation(OBS + 5 * first, observe(x, y, alive, t, energy, C), count, C)
-    chosen = load_column(MASK + first, count, C.block) != 0
+    store_rows((OBS + 5 * first,), observe(x, y, alive, t, energy, C), count, C.block, C.store_run)
+    chosen = load_column(MASK + first, count, C.block, C.store_run) != 0
     total, _ = list_finished(FINISHED + first, chosen, chosen, C.block)
     restart_listed(OBS + 5 * first, (WORDS, GUSTS + first, EPISODES + 2 * first, FINISHED + first), total, C)
 

@@ -49,10 +49,16 @@ def rows_of_block(n, BLOCK: tl.constexpr):
     return first, tl.minimum(n - first, BLOCK).to(tl.int32)
 
 
+@triton.jit
+def _lanes(BLOCK: tl.constexpr, RUN: tl.constexpr):
+    """Left alone, a byte column asks for more rows a thread than `store_rows` has, and all is shuffled to suit."""
+    return tl.max_contiguous(tl.arange(0, BLOCK), RUN if RUN > 4 else 4)
+
+
 # A mask that depends on n would split every 128-bit access, so these three use one in the last block only.
 @triton.jit
-def load_column(pointer, count, BLOCK: tl.constexpr):
-    i = tl.arange(0, BLOCK)
+def load_column(pointer, count, BLOCK: tl.constexpr, RUN: tl.constexpr):
+    i = _lanes(BLOCK, RUN)
     if count == BLOCK:  # noqa: SIM108
         column = tl.load(pointer + i)
     else:
@@ -61,8 +67,8 @@ def load_column(pointer, count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def store_column(pointer, column, count, BLOCK: tl.constexpr):
-    i = tl.arange(0, BLOCK)
+def store_column(pointer, column, count, BLOCK: tl.constexpr, RUN: tl.constexpr):
+    i = _lanes(BLOCK, RUN)
     if count == BLOCK:
         tl.store(pointer + i, column)
     else:
@@ -70,32 +76,40 @@ def store_column(pointer, column, count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def store_rows(pointer, columns, count, BLOCK: tl.constexpr):
-    """Four rows of W columns are W runs of four values, and each run is one 128-bit store."""
+def store_rows(pointers, columns, count, BLOCK: tl.constexpr, RUN: tl.constexpr):
+    """RUN rows of W columns are W runs of RUN values. Runs of 4 are 128-bit stores, and runs of 8 whole sectors."""
     WIDTH: tl.constexpr = len(columns)
-    offsets = tl.arange(0, BLOCK // 4)[:, None] * (4 * WIDTH) + tl.arange(0, 4)[None, :]
+    offsets = tl.arange(0, BLOCK // RUN)[:, None] * (RUN * WIDTH) + tl.arange(0, RUN)[None, :]
     if count == BLOCK:
-        for run in tl.static_range(WIDTH):
-            tl.store(pointer + 4 * run + offsets, _run_of_four(columns, 4 * run, BLOCK))
+        for first in tl.static_range(0, RUN * WIDTH, RUN):
+            run = tl.reshape(_joined(columns, first, 1, BLOCK, RUN), [BLOCK // RUN, RUN])
+            for copy in tl.static_range(len(pointers)):
+                tl.store(pointers[copy] + first + offsets, run)
     else:
-        for run in tl.static_range(WIDTH):
-            inside = 4 * run + offsets < count * WIDTH
-            tl.store(pointer + 4 * run + offsets, _run_of_four(columns, 4 * run, BLOCK), mask=inside)
+        i = tl.arange(0, BLOCK)
+        for copy in tl.static_range(len(pointers)):
+            store_strided(pointers[copy] + WIDTH * i, columns, i < count)
 
 
 @triton.jit
-def _run_of_four(columns, FIRST: tl.constexpr, BLOCK: tl.constexpr):
-    evens = tl.join(_of_four_rows(columns, FIRST, BLOCK), _of_four_rows(columns, FIRST + 2, BLOCK))
-    odds = tl.join(_of_four_rows(columns, FIRST + 1, BLOCK), _of_four_rows(columns, FIRST + 3, BLOCK))
-    return tl.reshape(tl.join(evens, odds), [BLOCK // 4, 4])
+def _joined(columns, FIRST: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr):
+    """Every STEP-th value of the run that starts at FIRST, for each group of RUN rows."""
+    if STEP == RUN:
+        result = _row_of_group(columns[FIRST % len(columns)], FIRST // len(columns), BLOCK, RUN)
+    else:
+        evens = _joined(columns, FIRST, 2 * STEP, BLOCK, RUN)
+        result = tl.join(evens, _joined(columns, FIRST + STEP, 2 * STEP, BLOCK, RUN))
+    return result
 
 
 @triton.jit
-def _of_four_rows(columns, AT: tl.constexpr, BLOCK: tl.constexpr):
-    """Element `AT` of each group of four rows, counting along the rows."""
-    WIDTH: tl.constexpr = len(columns)
-    pair = tl.split(tl.reshape(columns[AT % WIDTH], [BLOCK // 4, 2, 2]))[AT // WIDTH % 2]
-    return tl.split(pair)[AT // WIDTH // 2]
+def _row_of_group(column, ROW: tl.constexpr, SIZE: tl.constexpr, RUN: tl.constexpr):
+    if RUN > 1:
+        half = tl.split(tl.reshape(column, [SIZE // 2, 2]))[ROW % 2]
+        result = _row_of_group(half, ROW // 2, SIZE // 2, RUN // 2)
+    else:
+        result = column
+    return result
 
 
 @triton.jit

@@ -1,3 +1,4 @@
+from kernels import compiling as compiling
 from kernels import design as design
 from kernels import forager as forager
 from kernels import generate as generate

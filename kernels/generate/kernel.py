@@ -34,7 +34,7 @@ _LOG = ("FAULTS", "ALARM")
 
 def default_tuning(plan: Plan, n: int) -> Tuning:
     if any(node.op == "cell" for sweep in (plan.sweeps["step"], plan.restart) for node in walk(sweep.roots())):
-        return Tuning(block=32, warps=4, reset_lanes=4)  # Threads spread over cells, so few rows fill a block.
+        return Tuning(block=32, warps=4, reset_lanes=4, store_run=1)  # Threads spread over cells, so few rows fill a block.
     values = plan.layout.bytes_per_row // 4 + sum(spec.size for spec in plan.game.outputs)
     if max(spec.size for spec in plan.game.outputs) > NARROW_ROW or values > 48:
         return narrow_tuning(n, 1)
@@ -84,7 +84,7 @@ class _Emitter:
         parameters = [*self.outputs[: self.parts], *self.memory, *_LOG, "first", "i", "live"]
         self._start_function("@triton.jit")
         with source.indented(f"def restart({', '.join(parameters)}):"):
-            rows = Rows(self.plan, source, lanes, False, self.tuning.joined_stores)
+            rows = Rows(self.plan, source, lanes, False, self.tuning.store_run)
             if self._run_pass(rows, self.plan.restart, self.outputs[: self.parts], "live"):
                 source("report_fault(FAULTS, ALARM, first, i, fault)")
 
@@ -100,11 +100,11 @@ class _Emitter:
                 source(f"{pointer} += first" + f" * {size}" * (size > 1))
             source(f"i = tl.arange(0, {block})")
             source("live = i < count")
-            rows = Rows(self.plan, source, block, True, self.tuning.joined_stores)
+            rows = Rows(self.plan, source, block, True, self.tuning.store_run)
             if name == "step":
                 self._take_actions(rows)
             elif name == "reset":
-                source(f"chosen = load_column(MASK, count, {block}) != 0")
+                source(f"chosen = load_column(MASK, count, {block}, {rows.store_run}) != 0")
             finished = rows.whole(rows.value(sweep.finished))
             faults = self._run_pass(rows, sweep, outputs, "good" if name == "step" else "live")
             if name != "refresh":
@@ -132,7 +132,7 @@ class _Emitter:
         bounds = zip(*(x.flatten().tolist() for x in (spec.low, spec.high, spec.neutral)), strict=True)
         for at, (low, high, neutral) in enumerate(bounds):
             place = "i" if width == 1 else f"i * {width} + {at}"
-            load = f"load_column(ACTIONS, count, {rows.lanes})" if width == 1 else f"tl.load(ACTIONS + {place}, mask=live, other=0)"
+            load = f"load_column(ACTIONS, count, {rows.lanes}, {rows.store_run})" if width == 1 else f"tl.load(ACTIONS + {place}, mask=live, other=0)"
             action = Value(source.assign(load if spec.continuous else f"{load}.to(tl.int64)", "action"), type)
             if spec.continuous:
                 valid = rows.apply("lt", rows.apply("abs", action), rows.constant(float("inf"), type)).text

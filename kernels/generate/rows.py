@@ -31,11 +31,11 @@ def _loaded(array: Array, expression: str) -> Value:
 class Rows(TritonScope):
     """`i` has the rows' places in the block, and `live` says which are real."""
 
-    def __init__(self, plan: Plan, source: Source, lanes: int, whole_block: bool, joined_stores: bool) -> None:
+    def __init__(self, plan: Plan, source: Source, lanes: int, whole_block: bool, store_run: int) -> None:
         super().__init__(plan, source, [lanes])
         self.lanes = lanes
         self.whole_block = whole_block
-        self.joined_stores = joined_stores
+        self.store_run = store_run
         self.actions: list[Value] = []
 
     def word_pointer(self, word: Word) -> str:
@@ -93,9 +93,9 @@ class Rows(TritonScope):
                 self._store_loop(starts, type, write, mask)
             else:
                 columns = [self.whole(self.value(value, type)) for value in write.values]
-                if self.whole_block and mask == "live" and len(columns) == spec.size <= NARROW_ROW and self._store_block(pointers, columns):
-                    continue
-                if len(columns) > NARROW_ROW and self.joined_stores:
+                if self.whole_block and mask == "live" and len(columns) == spec.size <= NARROW_ROW:
+                    self._store_block(pointers, columns)
+                elif len(columns) > NARROW_ROW:
                     self._store_tiles(starts, columns, mask)
                 else:
                     for start in starts:
@@ -109,13 +109,13 @@ class Rows(TritonScope):
     def _chunk(self, count: int) -> int:
         return max(16, min(CELLS_IN_A_TILE // self.lanes, 2 ** (count - 1).bit_length() // 2))
 
-    def _store_block(self, pointers: Sequence[str], columns: Sequence[str]) -> bool:
-        if len(columns) > 1 and not self.joined_stores:
-            return False
-        function, values = ("store_column", columns[0]) if len(columns) == 1 else ("store_rows", f"({', '.join(columns)})")
-        for pointer in pointers:
-            self.source(f"{function}({pointer}, {values}, count, {self.lanes})")
-        return True
+    def _store_block(self, pointers: Sequence[str], columns: Sequence[str]) -> None:
+        rest = f"count, {self.lanes}, {self.store_run}"
+        if len(columns) > 1:
+            self.source(f"store_rows(({', '.join(pointers)},), ({', '.join(columns)}), {rest})")
+        else:
+            for pointer in pointers:
+                self.source(f"store_column({pointer}, {columns[0]}, {rest})")
 
     def _store_tiles(self, starts: Sequence[str], columns: Sequence[str], mask: str) -> None:
         def joined(part: Sequence[str]) -> str:

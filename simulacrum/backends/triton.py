@@ -2,8 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,8 @@ from simulacrum.backends.memory import Memory
 from simulacrum.fuser import rewrites
 from simulacrum.fuser.plan import Target
 from simulacrum.game import Game
-from simulacrum.kernels import design, generate, triton_parts
+from simulacrum.kernels import compiling, design, generate, triton_parts
 
-# Triton's defaults fuse a product into a sum, and flush subnormals in floor.
-EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 TARGET = Target(
     word_bits=32,
     rewrites=(
@@ -34,7 +31,6 @@ TARGET = Target(
     holds_bad_rows=True,
 )
 _ALIGNMENT = 16
-_MOST_OPERATIONS_TO_COALESCE = 1200
 
 
 def hand_written_kernel(game: Game, n: int, tuning: design.Tuning | None = None) -> "TritonKernel | None":
@@ -51,20 +47,6 @@ def generated_kernel(fusion: Fusion, n: int, at_least: Limits, tuning: design.Tu
 
 def interpreting() -> bool:
     return not isinstance(triton_parts.mix, triton.JITFunction)
-
-
-@contextmanager
-def _coalescing(enabled: bool) -> Iterator[None]:
-    """That pass takes time quadratic in the program, and at one row a thread it has nothing to gain."""
-    passes = triton._C.libtriton.passes.ttgpuir
-    original = getattr(passes, "add_coalesce", None)
-    if original is not None and not enabled:
-        passes.add_coalesce = lambda manager: None
-    try:
-        yield
-    finally:
-        if original is not None:
-            passes.add_coalesce = original
 
 
 class TritonKernel(Kernel):
@@ -108,11 +90,7 @@ class TritonLauncher(Launcher):
         self._interpreting = interpreting()
 
     def compile(self, name: str, tensors: Sequence[Tensor]) -> Any:
-        """Specialised to these tensors' dtypes and alignments. It runs nothing."""
-        made = self.kernel.design
-        with _coalescing(made.operations <= _MOST_OPERATIONS_TO_COALESCE):
-            function = self.kernel.functions[name]
-            return function.warmup(*tensors, *self._fixed, grid=(1,), num_warps=made.tuning.warps, **EXACT)
+        return compiling.compile_function(self.kernel.design, self.kernel.functions[name], (*tensors, *self._fixed))
 
     def usual_arguments(self, name: str) -> list[Tensor]:
         game = self.kernel.game

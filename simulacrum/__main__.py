@@ -1,0 +1,3 @@
+from simulacrum.cli import main
+
+main()

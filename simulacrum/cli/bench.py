@@ -1,0 +1,69 @@
+"""`simulacrum bench`."""
+
+import time
+from typing import Annotated, Any
+
+import typer
+
+from simulacrum.cli.common import AsJson, Device, EnvName, Settings, chosen_device, make_options, print_json, rate
+
+
+def bench(
+    env: EnvName,
+    num_envs: Annotated[list[int] | None, typer.Option(min=1, help="Batch size; 8,192 on a CPU and 1,048,576 on a GPU by default. Repeatable.")] = None,
+    device: Device = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Time only this backend. Repeatable.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to allow.")] = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time env.step on each available backend: random actions, all outputs and resets, no policy."""
+    options = make_options(settings)
+    import torch
+    from rich.console import Console
+    from rich.table import Table
+
+    from simulacrum import FusionError, make, timing
+    from simulacrum.factory import available_backends
+
+    place = chosen_device(device)
+    if threads:
+        torch.set_num_threads(threads)
+    # The interpreter is for tests, so it is timed only when asked for.
+    backends = backend or [name for name in available_backends(place) if (name, place.type) != ("triton", "cpu")]
+    results: list[dict[str, Any]] = []
+    for n in num_envs or [2**20 if place.type == "cuda" else 8192]:
+        steppers, build_seconds = {}, {}
+        for name in backends:
+            started = time.perf_counter()
+            try:
+                made = make(env, n, device=place, backend=name, **options)
+            except FusionError as error:
+                if backend:
+                    raise
+                typer.echo(f"{name} left out: {error}", err=True)
+                continue
+            build_seconds[name] = time.perf_counter() - started
+            steppers[name] = timing.stepper(made)
+        for name, times in timing.race(steppers, place, round_seconds=0.1).items():
+            speed = timing.Spread.of([n / seconds for seconds in times])
+            results.append(
+                {
+                    "backend": name,
+                    "num_envs": n,
+                    "steps_per_second": speed.median,
+                    "quartiles": [speed.low, speed.high],
+                    "make_seconds": build_seconds[name],
+                }
+            )
+
+    hardware = timing.hardware(place)
+    print(f"{env} on {hardware}")
+    table = Table("backend", "num_envs", "steps/s", "quartiles", "per call", "make", box=None)
+    for row in results:
+        spread = " to ".join(map(rate, row["quartiles"]))
+        call = f"{row['num_envs'] / row['steps_per_second'] * 1e6:,.1f} us"
+        table.add_row(row["backend"], f"{row['num_envs']:,}", rate(row["steps_per_second"]), spread, call, f"{row['make_seconds']:.1f} s")
+    Console().print(table)
+    if as_json:
+        print_json({"env": env, "device": str(place), "hardware": hardware, "results": results})

@@ -1,0 +1,1 @@
+"""Learners that keep their data on the env's device."""

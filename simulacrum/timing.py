@@ -1,0 +1,110 @@
+"""Timing that holds on a noisy machine: contenders take turns, and are compared round by round."""
+
+import itertools
+import os
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from simulacrum.env import Env
+
+Call = Callable[[], Any]
+# Episodes start together, so resets come in waves until they have drifted apart.
+SETTLING_STEPS = 300
+_SETTLING_SECONDS = 1.0
+_ACTION_BATCHES = 13
+
+
+class Spread(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Spread":
+        """The median and the quartiles."""
+        low, median, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else [samples[0]] * 3
+        return cls(median, low, high)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def seconds_per_call(call: Call, repeats: int, device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    synchronize(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def race(
+    contenders: Mapping[str, Call], device: torch.device, rounds: int = 11, round_seconds: float = 0.03
+) -> dict[str, list[float]]:
+    """Each contender's seconds per call in each round, after a warm-up."""
+    repeats = {}
+    for name, call in contenders.items():
+        call()
+        count = 1
+        while (each := seconds_per_call(call, count, device)) * count < round_seconds / 4:
+            count *= 4
+        repeats[name] = max(1, round(round_seconds / each))
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            times[name].append(seconds_per_call(call, repeats[name], device))
+    return times
+
+
+def speedup(times: Sequence[float], baseline: Sequence[float]) -> Spread:
+    return Spread.of([theirs / ours for ours, theirs in zip(times, baseline, strict=True)])
+
+
+def random_actions(env: Env) -> list[torch.Tensor]:
+    generator = torch.Generator(env.device).manual_seed(0)
+    return [env.sample_actions(generator) for _ in range(_ACTION_BATCHES)]
+
+
+def settled(call: Call, device: torch.device) -> Call:
+    deadline = time.perf_counter() + _SETTLING_SECONDS
+    for _ in range(SETTLING_STEPS):
+        if time.perf_counter() < deadline:
+            call()
+    synchronize(device)
+    return call
+
+
+def stepper(env: Env, into_buffers: bool = False) -> Call:
+    """Resets the env, and gives a call that steps it with random actions: all outputs and resets, no policy."""
+    env.reset(seed=0)
+    actions, step = itertools.cycle(random_actions(env)).__next__, env.step
+    out = env.buffers() if into_buffers else None
+    return settled(lambda: step(actions(), out), env.device)
+
+
+def copier(nbytes: int, device: torch.device) -> Call:
+    """A plain copy that moves as many bytes, reads and writes together: the memory's own limit."""
+    source = torch.ones(max(1, nbytes // 16), dtype=torch.int64, device=device)
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source)
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    from simulacrum.kernels import simd
+
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    machine = simd.Machine.host()
+    name = model[1] if model else platform.processor() or platform.machine()
+    return f"{name} ({machine.cpu}, {machine.vector_bits}-bit vectors), {torch.get_num_threads()} of {os.cpu_count()} threads"
