@@ -44,30 +44,8 @@ WORD_BITS = 31  # The sign bit stays clear, so shifts need no care.
 KEY_PREFIX = tl.constexpr(signed(rng.key_prefix()))
 
 
-class Constexprs:
-    """Triton takes a field as a loop bound or a shape only if it is wrapped."""
-
-    def __post_init__(self) -> None:
-        for name, value in list(vars(self).items()):
-            wrapped = tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(value)
-            object.__setattr__(self, name, wrapped)
-
-
 @dataclass(frozen=True)
-class Divisor(Constexprs):
-    """If `head` is not zero, x * head + x * tail is exactly x / value, and much cheaper."""
-
-    value: int
-    head: float = 0.0
-    tail: float = 0.0
-
-    @classmethod
-    def of(cls, value: int, largest_dividend: int) -> "Divisor":
-        return cls(value, *reciprocal_parts(float(np.float32(value)), (0, largest_dividend), "f32"))
-
-
-@dataclass(frozen=True)
-class Constants(Constexprs):
+class Constants:
     """Floats are given as their bits: Triton would round a literal to float32, or drop a zero's sign."""
 
     block: int
@@ -89,9 +67,10 @@ class Constants(Constexprs):
     berries_per_word: int
     agent_words: int
     planes: int
-    grid_divisor: Divisor
-    berries_divisor: Divisor
-    step_limit_divisor: Divisor
+    # The observation's divisors. Where a head is not zero, x * head + x * tail is exactly x / divisor.
+    divisors: tuple[int, ...]
+    heads: tuple[float, ...]
+    tails: tuple[float, ...]
     prefixes: tuple[int, ...]  # Of each draw's hash, at slot * berries + index.
 
 
@@ -130,6 +109,10 @@ def design(game: Game, tuning: Tuning) -> Design | None:
         layout.slots[Cell(field, 0)] = Slot(layout.new_word("cold", 64), 0, 64, signed=True)
         layout.limits[Cell(field, 0)] = INT64
 
+    layout.traffic = 4 * layout.banks["hot32"].planes + 8 + 4 * (len(agent) + 1)
+
+    divisors = (rules.grid - 1, berries, rules.step_limit)
+    parts = [(*reciprocal_parts(float(np.float32(d)), (0, d), "f32"), 0.0, 0.0) for d in divisors]
     constants = Constants(
         block=tuning.block,
         reset_lanes=tuning.reset_lanes,
@@ -150,9 +133,9 @@ def design(game: Game, tuning: Tuning) -> Design | None:
         berries_per_word=per_word,
         agent_words=len(agent),
         planes=layout.banks["hot32"].planes,
-        grid_divisor=Divisor.of(rules.grid - 1, rules.grid - 1),
-        berries_divisor=Divisor.of(berries, berries),
-        step_limit_divisor=Divisor.of(rules.step_limit, last_t),
+        divisors=divisors,
+        heads=tuple(pair[0] for pair in parts),
+        tails=tuple(pair[1] for pair in parts),
         prefixes=tuple(signed(rng.draw_prefix(slot, index)) for slot in Draw for index in range(berries)),
     )
     functions = {"step": step, "reset": reset, "refresh": refresh}
@@ -160,6 +143,7 @@ def design(game: Game, tuning: Tuning) -> Design | None:
 
 
 AGENT_X, AGENT_Y, BERRY_X, BERRY_Y, BERRY_KIND, GUST = (tl.constexpr(int(slot)) for slot in Draw)
+OF_GRID, OF_BERRIES, OF_STEP_LIMIT = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -173,26 +157,26 @@ def float64(BITS: tl.constexpr):
 
 
 @triton.jit
-def fraction(count, DIVISOR: tl.constexpr):
+def fraction(count, OF: tl.constexpr, C: tl.constexpr):
     x = count.to(tl.float32)
-    if DIVISOR.head == 0:
-        result = tl.div_rn(x, tl.full([], DIVISOR.value, tl.int32).to(tl.float32))
+    if C.heads[OF] == 0:
+        result = tl.div_rn(x, tl.full([], C.divisors[OF], tl.int32).to(tl.float32))
     else:
-        result = x * DIVISOR.head + x * DIVISOR.tail
+        result = x * C.heads[OF] + x * C.tails[OF]
     return result
 
 
 @triton.jit
 def observe(x, y, alive, t, energy, C: tl.constexpr):
     living = alive & 1
-    for k in tl.static_range(1, C.berries):
+    for k in tl.static_range(1, tl.constexpr(C.berries)):
         living += (alive >> k) & 1
     return (
-        fraction(x, C.grid_divisor),
-        fraction(y, C.grid_divisor),
+        fraction(x, OF_GRID, C),
+        fraction(y, OF_GRID, C),
         energy,
-        fraction(living, C.berries_divisor),
-        fraction(t, C.step_limit_divisor),
+        fraction(living, OF_BERRIES, C),
+        fraction(t, OF_STEP_LIMIT, C),
     )
 
 
@@ -254,7 +238,7 @@ def restart_listed(OBS, memory, total, C: tl.constexpr):
 
         zero = tl.zeros_like(i)
         word = zero
-        for k in tl.static_range(C.berries):
+        for k in tl.static_range(tl.constexpr(C.berries)):
             berry = draw_at_reset(key, BERRY_X, k, C.grid, C)
             berry |= draw_at_reset(key, BERRY_Y, k, C.grid, C) << C.side_bits
             berry |= draw_at_reset(key, BERRY_KIND, k, C.kinds, C) << (2 * C.side_bits)
@@ -273,14 +257,14 @@ def restart_listed(OBS, memory, total, C: tl.constexpr):
 @triton.jit
 def eat_berries(words, place, alive, C: tl.constexpr):
     gained = tl.zeros(place.shape, tl.float64)
-    for k in tl.static_range(C.berries):
+    for k in tl.static_range(tl.constexpr(C.berries)):
         if k % C.berries_per_word == 0:
             word = tl.load(words + (C.agent_words + 1 + k // C.berries_per_word) * C.block)
         berry = word >> (k % C.berries_per_word * C.berry_bits)
         eaten = ((berry ^ place) & ((1 << (2 * C.side_bits)) - 1) == 0) & (alive & (1 << k) != 0)
         kind = berry & ((1 << C.berry_bits) - (1 << (2 * C.side_bits)))
         gain = tl.broadcast_to(float64(C.gains[0]), place.shape)
-        for other in tl.static_range(1, C.kinds):
+        for other in tl.static_range(1, tl.constexpr(C.kinds)):
             gain = tl.where(kind == other << (2 * C.side_bits), float64(C.gains[other]), gain)
         gained = tl.where(eaten, gained + gain, gained)
         alive = tl.where(eaten, alive ^ (1 << k), alive)

@@ -12,7 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 # Fused, approximate or flushing instructions; and float min and max, which drop NaN and reorder zeros.
-_INEXACT = re.compile(r"\b(?:fma\.|mad(?:\.\w+)*\.f|div\.full|(?:min|max)(?:\.\w+)*\.f|\w+(?:\.\w+)*\.(?:approx|ftz))[\w.]*")
+_INEXACT = re.compile(
+    r"\b(?:fma\.|mad(?:\.\w+)*\.f|div\.full|(?:min|max)(?:\.\w+)*\.f|\w+(?:\.\w+)*\.(?:approx|ftz))[\w.]*"
+)
 # Without a rounding mode, ptxas is free to fuse these itself.
 _FUSABLE = re.compile(r"\b(?:add|sub|mul)\.f(?:32|64)\b")
 
@@ -60,11 +62,19 @@ def machine_code(compiled: Any, option: str = "-sass") -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(compiled.asm["cubin"])
-        return subprocess.run([triton.knobs.nvidia.cuobjdump.path, option, path], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [triton.knobs.nvidia.cuobjdump.path, option, path], capture_output=True, text=True, check=True
+        ).stdout
 
 
 def report(compiled: Any) -> Report:
     usage = dict(re.findall(r"(REG|STACK):(\d+)", machine_code(compiled, "-res-usage")))
     instructions = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP)(.*?);", machine_code(compiled), re.MULTILINE)
     barriers = sum("BAR.SYNC" in instruction for instruction in instructions)
-    return Report(int(usage["REG"]), int(usage["STACK"]), len(instructions), barriers, inexact_instructions(compiled.asm["ptx"]))
+    return Report(
+        int(usage["REG"]),
+        int(usage["STACK"]),
+        len(instructions),
+        barriers,
+        inexact_instructions(compiled.asm["ptx"]),
+    )

@@ -137,9 +137,7 @@ def listed_lanes(FINISHED, at, total, LANES: tl.constexpr):
 
 
 @triton.jit
-def report_bad_action(
-    FAULTS, ALARM, ACTIONS, first, bad_at, WIDTH: tl.constexpr
-):
+def report_bad_action(FAULTS, ALARM, ACTIONS, first, bad_at, WIDTH: tl.constexpr):
     """`bad_at` has, for each lane, the offset of a bad value in the block's actions, or NOWHERE."""
     at = tl.min(bad_at)
     if at != NOWHERE:

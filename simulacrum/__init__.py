@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from simulacrum.env import Env
     from simulacrum.errors import FusionError, InvariantViolation, KernelMismatch
     from simulacrum.factory import make
+    from simulacrum.outputs import Step
     from simulacrum.scalar import ReferenceEnv
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "InvariantViolation",
     "KernelMismatch",
     "ReferenceEnv",
+    "Step",
     "invariant",
     "make",
     "math",
@@ -39,6 +41,7 @@ _HOMES = {
     "InvariantViolation": "errors",
     "KernelMismatch": "errors",
     "ReferenceEnv": "scalar",
+    "Step": "outputs",
     "invariant": "batched",
     "make": "factory",
 }

@@ -17,6 +17,17 @@ class Difference(NamedTuple):
         return f"{self.name} in row {self.row}: got {self.got}, expected {self.expected}"
 
 
+def leaves(value: Any, name: str = "") -> dict[str, Tensor]:
+    """Every tensor in nested results, by path."""
+    if isinstance(value, dict):
+        return {
+            k: v for key, item in value.items() for k, v in leaves(item, f"{name}.{key}" if name else str(key)).items()
+        }
+    if isinstance(value, tuple | list):
+        return leaves(dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True)), name)
+    return {name: torch.as_tensor(value)}
+
+
 def differing(got: Tensor, expected: Tensor) -> Tensor:
     """Where two tensors of one shape and dtype differ. +0 and -0 do."""
     if not got.is_floating_point():

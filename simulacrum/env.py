@@ -14,8 +14,16 @@ from simulacrum import rng, snapshot
 from simulacrum.actions import INTEGER_DTYPES
 from simulacrum.backends.base import Backend, by_row
 from simulacrum.errors import BadAction
+from simulacrum.outputs import (
+    Buffers,
+    Observation,
+    Step,
+    as_observation,
+    as_step,
+    named_outputs,
+    output_source,
+)
 from simulacrum.settings import whole_number
-from simulacrum.outputs import Buffers, Observation, Step, as_observation, as_step, named_outputs, output_source
 
 NOT_STARTED = "call reset() or load_state_dict() first: this env has not been started"
 BROKEN = "an earlier call failed part-way; call reset(seed=...) or load_state_dict() to go on"
@@ -28,7 +36,15 @@ class Env:
     """
 
     __slots__ = (
-        *("__weakref__", "_action_dtypes", "_action_shape", "_backend", "_batched_spaces", "_blocked", "_device"),
+        *(
+            "__weakref__",
+            "_action_dtypes",
+            "_action_shape",
+            "_backend",
+            "_batched_spaces",
+            "_blocked",
+            "_device",
+        ),
         *("_first_row", "_game", "_hidden_state", "_outputs", "_plain", "_remake"),
     )
 
@@ -69,6 +85,12 @@ class Env:
     def params(self) -> Mapping[str, Any]:
         """The keywords that `make` passed to the rules."""
         return MappingProxyType(self._game.params)
+
+    @property
+    def bytes_per_step(self) -> int:
+        """What one row's step reads and writes, resets aside. Memory bandwidth over this is the speed limit."""
+        game = self._game
+        return game.actions.low.nbytes + self._backend.state_traffic() + sum(spec.nbytes for spec in game.outputs)
 
     @property
     def single_action_space(self) -> Space:

@@ -93,7 +93,20 @@ def _for_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
 
 
 def _register_functions() -> None:
-    for name in ("sin", "cos", "tan", "exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "sigmoid", "sqrt"):
+    for name in (
+        "sin",
+        "cos",
+        "tan",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+        "tanh",
+        "sigmoid",
+        "sqrt",
+    ):
         _MEANINGS[name] = getattr(math, name)
     for name in ("asin", "acos", "atan"):
         _MEANINGS[name] = _MEANINGS[f"arc{name[1:]}"] = getattr(math, name)
@@ -278,10 +291,15 @@ def _cumprod(x: Tensor, dim: int) -> Any:
 
 @_means("var")
 def _var(
-    x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: int | None = None
+    x: Tensor,
+    dim: Dims = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: int | None = None,
 ) -> Any:
     if isinstance(dim, bool):
-        dim, unbiased = None, dim
+        return _var(x, None, dim)
     spread = x - _mean(x, dim, True)
     total = _sum(spread * spread, dim, keepdim)
     return math.div(total, x.numel() // total.numel() - (unbiased if correction is None else correction))
@@ -331,7 +349,7 @@ def _softmax(x: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 0) -> An
     return math.div(weights, _sum(weights, dim, True))
 
 
-def _total(products: Tensor, dim: Dims) -> Tensor:
+def _total(products: Tensor, dim: list[int]) -> Tensor:
     return _sum(products, dim) if products.is_floating_point() else products.sum(dim, dtype=products.dtype)
 
 
@@ -342,7 +360,7 @@ def _matmul(x: Tensor, other: Tensor) -> Any:
     if min(x.dim(), other.dim()) == 0 or x.dtype != other.dtype or left.shape[-1] != right.shape[-2]:
         return NotImplemented
     # Term by term, so that memory stays that of the result.
-    total = 0
+    total: Any = 0
     for k in range(left.shape[-1]):
         total = total + left[..., :, k, None] * right[..., k, None, :]
     if not isinstance(total, Tensor):

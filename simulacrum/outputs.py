@@ -32,7 +32,10 @@ def as_observation(game: Game, parts: Sequence[Tensor]) -> Observation:
 def as_step(game: Game, tensors: Sequence[Tensor]) -> Step:
     parts = len(game.observation)
     reward, terminated, truncated, *extras = tensors[parts:-parts]
-    info = {"final_obs": as_observation(game, tensors[-parts:]), **dict(zip(game.extras, extras, strict=True))}
+    info = {
+        "final_obs": as_observation(game, tensors[-parts:]),
+        **dict(zip(game.extras, extras, strict=True)),
+    }
     return Step(as_observation(game, tensors[:parts]), reward, terminated, truncated, info)
 
 
@@ -109,7 +112,9 @@ class Buffers:
             tensors.append(tensor)
         if named:
             raise ValueError(f"out has {', '.join(named)}, but a step writes {', '.join(game.output_names)}")
-        spans = sorted(zip((t.data_ptr() for t in tensors), (t.nbytes for t in tensors), game.output_names, strict=True))
+        spans = sorted(
+            zip((t.data_ptr() for t in tensors), (t.nbytes for t in tensors), game.output_names, strict=True)
+        )
         for (start, nbytes, name), (following, _, other) in pairwise(spans):
             if start + nbytes > following:
                 raise ValueError(f"out tensors {name} and {other} overlap in memory")

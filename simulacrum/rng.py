@@ -9,7 +9,6 @@ import operator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from simulacrum import primitives

@@ -64,7 +64,7 @@ class Runner:
         with running_rules():
             observation = self.rules.observe()
         if isinstance(observation, Mapping):
-            return {**self._batched_dict(observation, "observe()")}
+            return {key: part for key, part in self._batched_dict(observation, "observe()").items()}
         return {None: self._batched(observation, "observe()")}
 
     def state(self) -> dict[str, Tensor]:
@@ -83,7 +83,8 @@ class Runner:
     def _unpack(self, result: Any) -> Transition:
         if not isinstance(result, tuple | list) or not 2 <= len(result) <= 4:
             raise TypeError("_step_impl must return (reward, terminated), then optionally truncated and a dict")
-        reward, terminated, truncated, extras = (*result, None, None)[:4]
+        padded: list[Any] = [*result, None, None]
+        reward, terminated, truncated, extras = padded[:4]
         self._batched(reward, "the reward")
         if truncated is None:
             truncated = torch.zeros(self.rules.n, dtype=torch.bool, device=self.rules.device)

@@ -107,4 +107,5 @@ def hardware(device: torch.device) -> str:
     model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     machine = simd.Machine.host()
     name = model[1] if model else platform.processor() or platform.machine()
-    return f"{name} ({machine.cpu}, {machine.vector_bits}-bit vectors), {torch.get_num_threads()} of {os.cpu_count()} threads"
+    threads = f"{torch.get_num_threads()} of {os.cpu_count()} threads"
+    return f"{name} ({machine.cpu}, {machine.vector_bits}-bit vectors), {threads}"

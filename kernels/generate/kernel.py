@@ -34,7 +34,9 @@ _LOG = ("FAULTS", "ALARM")
 
 def default_tuning(plan: Plan, n: int) -> Tuning:
     if any(node.op == "cell" for sweep in (plan.sweeps["step"], plan.restart) for node in walk(sweep.roots())):
-        return Tuning(block=32, warps=4, reset_lanes=4, store_run=1)  # Threads spread over cells, so few rows fill a block.
+        return Tuning(
+            block=32, warps=4, reset_lanes=4, store_run=1
+        )  # Threads spread over cells, so few rows fill a block.
     values = plan.layout.bytes_per_row // 4 + sum(spec.size for spec in plan.game.outputs)
     if max(spec.size for spec in plan.game.outputs) > NARROW_ROW or values > 48:
         return narrow_tuning(n, 1)
@@ -132,7 +134,11 @@ class _Emitter:
         bounds = zip(*(x.flatten().tolist() for x in (spec.low, spec.high, spec.neutral)), strict=True)
         for at, (low, high, neutral) in enumerate(bounds):
             place = "i" if width == 1 else f"i * {width} + {at}"
-            load = f"load_column(ACTIONS, count, {rows.lanes}, {rows.store_run})" if width == 1 else f"tl.load(ACTIONS + {place}, mask=live, other=0)"
+            load = (
+                f"load_column(ACTIONS, count, {rows.lanes}, {rows.store_run})"
+                if width == 1
+                else f"tl.load(ACTIONS + {place}, mask=live, other=0)"
+            )
             action = Value(source.assign(load if spec.continuous else f"{load}.to(tl.int64)", "action"), type)
             if spec.continuous:
                 valid = rows.apply("lt", rows.apply("abs", action), rows.constant(float("inf"), type)).text
@@ -146,7 +152,9 @@ class _Emitter:
     def _run_pass(self, rows: Rows, sweep: Pass, outputs: Sequence[str], stepped: str) -> bool:
         """Whether it has set `fault`."""
         source, update, game, layout = self.source, sweep.update, self.game, self.plan.layout
-        words = {word: rows.packed(word, cells, update.cells) for word, cells in layout.words_of(update.changed()).items()}
+        words = {
+            word: rows.packed(word, cells, update.cells) for word, cells in layout.words_of(update.changed()).items()
+        }
         needed = {layout.slots[node.attr].word for node in walk(sweep.roots()) if node.op == "state"}
         for word in words:
             if word in needed:  # Later nodes may still need the old one.
@@ -158,7 +166,9 @@ class _Emitter:
             rows.store([outputs[at]], game.outputs[at], writes)
 
         changed = {layout.arrays[field]: writes for field, writes in update.arrays.items() if writes}
-        staged = [array for array, writes in changed.items() if writes[0].at is None and dense_writes_need_staging(update)]
+        staged = [
+            array for array, writes in changed.items() if writes[0].at is None and dense_writes_need_staging(update)
+        ]
         for array, writes in changed.items():
             rows.prepare([root for write in writes for root in write.roots()])
             if array in staged:

@@ -131,7 +131,11 @@ class TritonScope(Scope):
         """The value with this scope's full shape, as joins and loop-carried variables need."""
         if _LITERAL.fullmatch(value.text):
             return f"tl.full({self.shape}, {value.text}, {triton_type(value.type)})"
-        return value.text if value.text.isidentifier() and not self.in_loop else f"tl.broadcast_to({value.text}, {self.shape})"
+        return (
+            value.text
+            if value.text.isidentifier() and not self.in_loop
+            else f"tl.broadcast_to({value.text}, {self.shape})"
+        )
 
     def _tensor(self, value: Value) -> str:
         return f"tl.full([], {value.text}, {triton_type(value.type)})" if _LITERAL.fullmatch(value.text) else value.text

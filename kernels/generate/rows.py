@@ -58,7 +58,9 @@ class Rows(TritonScope):
         type = max("i32", self.type_of(node), self.type_of(body), key=lambda type: int(type[1:]))
         neutral = self.constant(0 if fold == "add" else body.interval[fold in ("and", "min")], type)
         self.prepare([body])
-        total = self.source.assign(f"tl.broadcast_to({self._tensor(neutral)}, {[self.lanes, self._chunk(count)]})", "total")
+        total = self.source.assign(
+            f"tl.broadcast_to({self._tensor(neutral)}, {[self.lanes, self._chunk(count)]})", "total"
+        )
         with self.cells(count) as cells:
             term = cells.apply("select", Value(cells.inside, "i1"), cells.value(body, type), neutral)
             self.source(f"{total} = {cells.apply(fold, Value(total, type), term).text}")
@@ -137,7 +139,9 @@ class Rows(TritonScope):
                 value = cells.value(node, type).text
                 place = cells.cell if len(write.values) == 1 else f"{cells.cell} * {len(write.values)} + {channel}"
                 for start in starts:
-                    self.source(f"tl.store(({start})[:, None] + {place}, {value}, mask={mask}[:, None] & {cells.inside})")
+                    self.source(
+                        f"tl.store(({start})[:, None] + {place}, {value}, mask={mask}[:, None] & {cells.inside})"
+                    )
 
 
 class CellLoop(TritonScope):
@@ -158,5 +162,3 @@ class CellLoop(TritonScope):
         start = f" + i[:, None] * {array.size}" if node.op == "read" else ""
         place = f"{pointer_to(array.name)}{start} + {self.value(node.args[0]).text}"
         return _loaded(array, f"tl.load({place}, mask={self.inside}, other=0)")
-
-

@@ -88,7 +88,11 @@ class _Emitter:
 
     def function(self, name: str, result: str, scalars: Sequence[str], outputs: int) -> Function:
         pointers = ["list", "input", *(f"out{at}" for at in range(outputs)), *self.plan.memory]
-        parameters = ["ptr %context", *(f"i64 %{x}" for x in scalars), *(f"ptr noalias %{x}" for x in pointers)]
+        parameters = [
+            "ptr %context",
+            *(f"i64 %{x}" for x in scalars),
+            *(f"ptr noalias %{x}" for x in pointers),
+        ]
         return self.module.function(name, result, parameters)
 
     def run_pass(self, rows: Rows, sweep: Pass, outputs: int) -> None:
@@ -150,7 +154,13 @@ class _Emitter:
 
         def call(function: str, result: str, scalars: Sequence[object], pointers: Sequence[str]) -> str:
             every = [listed, source, *pointers, *memory.values()]
-            return code.call(function, result, ("ptr", "%context"), *(("i64", x) for x in scalars), *(("ptr", x) for x in every))
+            return code.call(
+                function,
+                result,
+                ("ptr", "%context"),
+                *(("i64", x) for x in scalars),
+                *(("ptr", x) for x in every),
+            )
 
         def from_row(row: str) -> list[str]:
             return [code.offset(x, "i8", code.i64("mul", row, s.nbytes)) for x, s in zip(outputs, specs, strict=True)]
@@ -173,7 +183,9 @@ class _Emitter:
             for target, spare, spec in zip(from_row(whole), spares, specs, strict=True):
                 code.copy(target, spare, code.i64("mul", live, spec.nbytes))
             iota = vector_literal(range(lanes), "i8")
-            real = code(f"icmp slt {vector_type('i8', lanes)} {iota}, {code.splat('i8', lanes, code(f'trunc i64 {live} to i8'))}")
+            real = code(
+                f"icmp slt {vector_type('i8', lanes)} {iota}, {code.splat('i8', lanes, code(f'trunc i64 {live} to i8'))}"
+            )
             for word in plan.layout.words_of(sweep.update.changed()):
                 type, pointer = word_pointer(code, plan, word, whole)
                 vector = vector_type(type, lanes)
@@ -204,14 +216,24 @@ class _Emitter:
                 at = code.i64("mul", row, len(low))
                 x = code.load(vector_type(source_type, lanes), code.offset(source, source_type, at))
                 if type != source_type:
-                    x = code(f"{'zext' if dtype == torch.uint8 else 'sext'} {vector_type(source_type, lanes)} {x} to {vector}")
-                code.store(narrow, x if type == stored else code(f"trunc {vector} {x} to {narrow}"), code.offset(scratch, stored, at))
+                    x = code(
+                        f"{'zext' if dtype == torch.uint8 else 'sext'} {vector_type(source_type, lanes)} {x} to {vector}"
+                    )
+                code.store(
+                    narrow,
+                    x if type == stored else code(f"trunc {vector} {x} to {narrow}"),
+                    code.offset(scratch, stored, at),
+                )
                 if spec.continuous:
                     x = code(f"and {vector} {x}, splat ({type} {2 ** (int(type[1:]) - 1) - 1})")
                 # One of these two differences is negative exactly when x is out of bounds.
                 under = code(f"sub {vector} {x}, {vector_literal(np.tile(low, rows).tolist(), type)}")
                 over = code(f"sub {vector} {vector_literal(np.tile(high, rows).tolist(), type)}, {x}")
-                code.store(vector, code(f"or {vector} {code.load(vector, signs)}, {code(f'or {vector} {under}, {over}')}"), signs)
+                code.store(
+                    vector,
+                    code(f"or {vector} {code.load(vector, signs)}, {code(f'or {vector} {under}, {over}')}"),
+                    signs,
+                )
             folded = code.intrinsic(f"llvm.vector.reduce.or.v{lanes}{type}", type, (vector, code.load(vector, signs)))
             with code.when(code(f"icmp slt {type} {folded}, 0"), rare=True):
                 _report(code, BAD_ACTION)
@@ -239,12 +261,21 @@ class _Emitter:
         work.do("ret void")
 
         team = self.module.function(f"{name}_in_team", "void", ["ptr %context"])
-        place = [("i64", team(f"sext i32 {team.call(_pointer(team, at), 'i32')} to i64")) for at in (Context.OMP_THREAD, Context.OMP_THREADS)]
+        place = [
+            ("i64", team(f"sext i32 {team.call(_pointer(team, at), 'i32')} to i64"))
+            for at in (Context.OMP_THREAD, Context.OMP_THREADS)
+        ]
         team.call(f"@{name}_work", "void", ("ptr", "%context"), *place)
         team.do("ret void")
 
         outputs = [f"%out{at}" for at in range(len(self.specs(name)))]
-        parameters = ["ptr %context", "i64 %input", "i64 %dtype", "i64 %threads", *(f"i64 {x}" for x in outputs)]
+        parameters = [
+            "ptr %context",
+            "i64 %input",
+            "i64 %dtype",
+            "i64 %threads",
+            *(f"i64 {x}" for x in outputs),
+        ]
         code = self.module.function(name, "i64", parameters, exported=True)
         given = {Context.INPUT: "%input", Context.ACTION_DTYPE: "%dtype", Context.STATUS: _NO_FAULT}
         for at, value in (*given.items(), *enumerate(outputs, self.outputs)):
@@ -253,7 +284,14 @@ class _Emitter:
             code.call(f"@{name}_work", "void", ("ptr", "%context"), ("i64", 0), ("i64", 1))
         with code.when(code.i64("icmp ne", "%threads", 1)):
             threads = ("i32", code("trunc i64 %threads to i32"))
-            code.call(_pointer(code, Context.OMP_PARALLEL), "void", ("ptr", f"@{name}_in_team"), ("ptr", "%context"), threads, ("i32", 0))
+            code.call(
+                _pointer(code, Context.OMP_PARALLEL),
+                "void",
+                ("ptr", f"@{name}_in_team"),
+                ("ptr", "%context"),
+                threads,
+                ("i32", 0),
+            )
         status = _field(code, Context.STATUS)
         fine = code.i64("icmp eq", status, _NO_FAULT)
         code.do(f"ret i64 {code(f'select i1 {fine}, i64 0, i64 {status}')}")

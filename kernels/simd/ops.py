@@ -122,7 +122,10 @@ class VectorScope(Scope):
             upper = self._permuted("llvm.x86.avx2.permd", "i32", high, index)
             picks = [lane + half for lane in range(self.lanes) for half in (0, self.lanes)]
             pairs = self.code.shuffle("i32", self.lanes, result.text, upper.text, picks)
-            return Value(self.code(f"bitcast {vector_type('i32', 2 * self.lanes)} {pairs} to {self.vector(type)}"), type)
+            return Value(
+                self.code(f"bitcast {vector_type('i32', 2 * self.lanes)} {pairs} to {self.vector(type)}"),
+                type,
+            )
         return self.bitcast(result, type) if type == "f32" else self.cast(result, type)
 
     def _permuted(self, intrinsic: str, type: str, table: np.ndarray, index: Value) -> Value:
@@ -162,8 +165,16 @@ class VectorScope(Scope):
         with code.repeat() as only_while:
             only_while(code.i64("icmp ne", self.lane_bits(self.apply("le", divisor, current(rest))), 0))
             fits = self.apply("le", current(step), current(rest))
-            code.store(vector, self.apply("select", fits, self.apply("sub", current(rest), current(step)), current(rest)).text, rest)
+            code.store(
+                vector,
+                self.apply("select", fits, self.apply("sub", current(rest), current(step)), current(rest)).text,
+                rest,
+            )
             halved = self.apply("mul", current(step), self.constant(0.5, type))
-            code.store(vector, self.apply("select", self.apply("lt", divisor, current(step)), halved, divisor).text, step)
+            code.store(
+                vector,
+                self.apply("select", self.apply("lt", divisor, current(step)), halved, divisor).text,
+                step,
+            )
         name = f"llvm.copysign.v{self.lanes}{type}"
         return Value(code.intrinsic(name, vector, (vector, current(rest).text), (vector, x.text)), type)

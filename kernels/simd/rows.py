@@ -48,7 +48,10 @@ class Rows(VectorScope):
     def load(self, array: Array, node: Node) -> Value:
         code, type, index = self.code, stored_type(array.dtype), node.args[0]
         if node.op != "read" and index.is_const:
-            return Value(code.splat(type, self.lanes, code.load(type, code.offset(f"%{array.name}", type, index.attr))), type)
+            return Value(
+                code.splat(type, self.lanes, code.load(type, code.offset(f"%{array.name}", type, index.attr))),
+                type,
+            )
         if result := self.table_in_registers(array, node):
             return result
         self.spill([index])
@@ -144,7 +147,9 @@ class Block(Rows):
     def special(self, node: Node) -> Value:
         code = self.code
         if node.op == "chosen":
-            return self._with("ne", Value(code.load(self.vector("i8"), code.offset("%input", "i8", self._first)), "i8"), 0)
+            return self._with(
+                "ne", Value(code.load(self.vector("i8"), code.offset("%input", "i8", self._first)), "i8"), 0
+            )
         if node.op != "action":
             return super().special(node)
         type, width = self._action_type, self.plan.game.actions.low.numel()
@@ -183,7 +188,11 @@ class Listed(Rows):
 
     def store_word(self, word: Word, value: Value) -> None:
         for lane, pointer in enumerate(self._pointers(word)):
-            self.code.store(value.type, self.code(f"extractelement {self.vector(value.type)} {value.text}, i32 {lane}"), pointer)
+            self.code.store(
+                value.type,
+                self.code(f"extractelement {self.vector(value.type)} {value.text}, i32 {lane}"),
+                pointer,
+            )
 
     def _load_row(self, lane: Any) -> str:
         return self.code.i64("add", "%first", self.code.load("i64", self.code.offset(self._listed, "i64", lane)))
@@ -192,7 +201,11 @@ class Listed(Rows):
         code, lanes, bank = self.code, self.plan.layout.lanes, self.plan.layout.banks[word.bank]
         type = f"i{bank.bits}"
         for row in self._rows:
-            place = code.i64("add", code.i64("mul", code.i64("and", row, -lanes), bank.planes), code.i64("and", row, lanes - 1))
+            place = code.i64(
+                "add",
+                code.i64("mul", code.i64("and", row, -lanes), bank.planes),
+                code.i64("and", row, lanes - 1),
+            )
             yield code.offset(code.offset(f"%{word.bank}", type, place), type, word.plane * lanes)
 
 
@@ -212,7 +225,9 @@ class CellLoop(VectorScope):
     def special(self, node: Node) -> Value:
         type = self.type_of(node)
         if node.op == "cell":
-            return self.apply("add", self._splat(self.first, type), Value(vector_literal(range(self.lanes), type), type))
+            return self.apply(
+                "add", self._splat(self.first, type), Value(vector_literal(range(self.lanes), type), type)
+            )
         return Value(self.code.splat(type, self.lanes, self._rows.scalar(node, self._lane, type)), type)
 
     def load(self, array: Array, node: Node) -> Value:

@@ -104,7 +104,14 @@ def _permute_and_blend(code: Function, type: str, lanes: int, columns: Sequence[
     placed = []
     for at, column in enumerate(columns):
         row_in_lane = {(row * width + at) % lanes: row for row in range(lanes)}
-        placed.append(_opaque(code, type, lanes, code.shuffle(type, lanes, column, "poison", [row_in_lane[lane] for lane in range(lanes)])))
+        placed.append(
+            _opaque(
+                code,
+                type,
+                lanes,
+                code.shuffle(type, lanes, column, "poison", [row_in_lane[lane] for lane in range(lanes)]),
+            )
+        )
     vectors = []
     for first in range(0, lanes * width, lanes):
         vector = placed[0]

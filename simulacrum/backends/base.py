@@ -44,14 +44,19 @@ class Backend(ABC):
     def check(self) -> None:  # noqa: B027
         """Wait for the device, and raise any error that it has recorded."""
 
+    def state_traffic(self) -> int:
+        """Bytes of one row's state that a step must read, plus those it writes."""
+        return 2 * sum(spec.nbytes for spec in self.game.fields.values())
+
     def read_all(self) -> dict[str, Tensor]:
         return self.read([*self.game.fields, *self.game.shared])
 
-    def empty_outputs(self) -> list[Tensor]:
-        return [torch.empty((self.n, *s.shape), dtype=s.dtype, device=self.device) for s in self.game.outputs]
+    def empty_outputs(self, count: int | None = None) -> list[Tensor]:
+        specs = self.game.outputs[:count]
+        return [torch.empty((self.n, *spec.shape), dtype=spec.dtype, device=self.device) for spec in specs]
 
     def empty_observation(self) -> list[Tensor]:
-        return self.empty_outputs()[: len(self.game.observation)]
+        return self.empty_outputs(len(self.game.observation))
 
 
 def by_row(mask: Tensor, tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ def check_invariants(backend: EagerBackend, failures_dir: str | Path | None = No
         if result.all():
             continue
         row = int((~result).nonzero()[0])
-        state = {field: backend.buffers[field][row].tolist() for field in backend.game.fields}
+        state: dict[str, Any] = {field: backend.buffers[field][row].tolist() for field in backend.game.fields}
         message = (
             f"invariant {name!r} is false in row {row} "
             f"(instance seed {state['seeds']}, episode {state['episodes']}, t = {state['t']})"

@@ -27,7 +27,7 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
     generator = torch.Generator().manual_seed(0)
 
     def both(when: str, call: str, argument: Tensor, count: int | None) -> None:
-        expected, got = rules.empty_outputs()[:count], kernel.empty_outputs()[:count]
+        expected, got = rules.empty_outputs(count), kernel.empty_outputs(count)
         try:
             getattr(rules, call)(argument, expected)
         except (IndexError, RuntimeError) as error:
@@ -37,7 +37,12 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
         _compare(kernel, when, game.output_names[:count], got, expected)
 
     def compare_state(when: str) -> None:
-        _compare(kernel, when, list(game.fields), *(list(x.read(list(game.fields)).values()) for x in (kernel, rules)))
+        _compare(
+            kernel,
+            when,
+            list(game.fields),
+            *(list(x.read(list(game.fields)).values()) for x in (kernel, rules)),
+        )
 
     parts = len(game.observation)
     try:
@@ -75,10 +80,13 @@ def _check_mask_is_respected(rules: EagerBackend, mask: Tensor) -> None:
     rules.write(before)
 
 
-def _compare(kernel: Backend, when: str, names: Sequence[str], got: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def _compare(
+    kernel: Backend, when: str, names: Sequence[str], got: Sequence[Tensor], expected: Sequence[Tensor]
+) -> None:
     difference = first_difference(names, got, expected)
     if difference:
         raise KernelMismatch(
             f"the new {kernel.name} kernel for {kernel.game.name} differs from its torch rules {when}: {difference}. "
-            'It was not used. Unless the rules depend on something outside their state, this is a bug in simulacrum; backend="torch" avoids it'
+            "It was not used. Unless the rules depend on something outside their state, this is a bug in "
+            'simulacrum; backend="torch" avoids it'
         )

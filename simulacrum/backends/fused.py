@@ -139,6 +139,9 @@ class FusedBackend(Backend):
     def check(self) -> None:
         self.launcher.check()
 
+    def state_traffic(self) -> int:
+        return self.kernel.layout.traffic
+
     def _adopt(self, kernel: Kernel, launcher: Launcher) -> None:
         self.kernel, self.launcher = kernel, launcher
         self.step = launcher.step  # type: ignore[method-assign]  # One call less on the hot path.
@@ -152,7 +155,10 @@ class FusedBackend(Backend):
             )
         # Rounded out to powers of two, so that a slowly growing value does not rebuild at every load.
         wider = {
-            cell: hull(limits[cell], (-(2 ** (~low).bit_length()) if low < 0 else 0, 2 ** max(high, 0).bit_length() - 1))
+            cell: hull(
+                limits[cell],
+                (-(2 ** (~low).bit_length()) if low < 0 else 0, 2 ** max(high, 0).bit_length() - 1),
+            )
             for cell, (low, high) in excess.items()
         }
         kernel = self._widen(limits | wider)

@@ -18,7 +18,9 @@ class Memory:
         self.game, self.layout, self.n = game, layout, n
         self.blocks = -(-n // layout.lanes)
         self.rows = self.blocks * layout.lanes
-        shapes = {name: ((self.blocks, bank.planes, layout.lanes), INTEGERS[bank.bits]) for name, bank in layout.banks.items()}
+        shapes = {
+            name: ((self.blocks, bank.planes, layout.lanes), INTEGERS[bank.bits]) for name, bank in layout.banks.items()
+        }
         shapes |= {array.name: ((self.rows, array.size), array.dtype) for array in layout.arrays.values()}  # type: ignore[misc]
         self.tensors = {name: torch.zeros(shape, dtype=dtype, device=device) for name, (shape, dtype) in shapes.items()}
         for name, array in layout.shared.items():

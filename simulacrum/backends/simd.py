@@ -111,7 +111,9 @@ class SimdLauncher(Launcher):
 
         neutral = game.actions.neutral.to(simd.action_scratch_dtype(game.actions))
         self._actions = neutral.expand(self.memory.rows, *neutral.shape).contiguous()
-        self._spares = [torch.empty((kernel.layout.lanes, *s.shape), dtype=s.dtype, device=device) for s in game.outputs]
+        self._spares = [
+            torch.empty((kernel.layout.lanes, *s.shape), dtype=s.dtype, device=device) for s in game.outputs
+        ]
         pointers = [tensor.data_ptr() for tensor in (*self.memory.tensors.values(), *self._spares)]
         self._context = np.zeros(simd.Context.MEMORY + len(pointers) + len(game.outputs), np.int64)
         self._context[simd.Context.ROWS] = n
@@ -130,7 +132,11 @@ class SimdLauncher(Launcher):
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         threads = 1 if self.most_threads == 1 else self._threads()
         status = self._step(
-            self._address, actions.data_ptr(), self._dtype_numbers[actions.dtype], threads, *map(_address, out)
+            self._address,
+            actions.data_ptr(),
+            self._dtype_numbers[actions.dtype],
+            threads,
+            *map(_address, out),
         )
         if status == simd.BAD_ACTION:
             self.kernel.game.actions.raise_if_bad(actions)

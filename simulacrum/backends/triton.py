@@ -63,7 +63,16 @@ class TritonKernel(Kernel):
         tables = [cache.key_of(table.numpy().tobytes()) for table in made.tables.values()]
         hardware = "interpreter" if interpreting() else torch.cuda.get_device_name(device)
         parts = Path(triton_parts.__file__).read_bytes()
-        return cache.key_of(made.source, parts, made.constants, made.tuning, tables, hardware, triton.__version__, torch.__version__)
+        return cache.key_of(
+            made.source,
+            parts,
+            made.constants,
+            made.tuning,
+            tables,
+            hardware,
+            triton.__version__,
+            torch.__version__,
+        )
 
     def launcher(self, n: int, device: torch.device) -> "TritonLauncher":
         launcher = TritonLauncher(self, n, device)
@@ -77,7 +86,9 @@ class TritonLauncher(Launcher):
         game, made = kernel.game, kernel.design
         self.kernel, self.device = kernel, device
         self.memory = memory = Memory(game, made.layout, n, device, made.tables)
-        self.action_dtypes = (game.actions.dtype,) if game.actions.continuous else (torch.int64, torch.int32, torch.uint8)
+        self.action_dtypes = (
+            (game.actions.dtype,) if game.actions.continuous else (torch.int64, torch.int32, torch.uint8)
+        )
         self.log = FaultLog(game.actions, memory.blocks, device, made.faults)
         self.defer_errors = device.type != "cpu"
         staging = [torch.empty((memory.rows, array.size), dtype=array.dtype, device=device) for array in made.staging]
@@ -134,7 +145,9 @@ class TritonLauncher(Launcher):
                 self._launch(name, tensors)
         else:
             addresses = list(map(Tensor.data_ptr, tensors))
-            misaligned = functools.reduce(operator.or_, addresses, 0) % _ALIGNMENT and tuple(x % _ALIGNMENT == 0 for x in addresses)
+            misaligned = functools.reduce(operator.or_, addresses, 0) % _ALIGNMENT and tuple(
+                x % _ALIGNMENT == 0 for x in addresses
+            )
             run = self._runs.get((name, tensors[0].dtype if tensors else None, misaligned))
             self.captured = self.captured or torch.cuda.is_current_stream_capturing()
             (run or self._prepare(name, tensors, misaligned))(*addresses, *self._fixed_addresses)

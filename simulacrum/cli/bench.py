@@ -5,12 +5,24 @@ from typing import Annotated, Any
 
 import typer
 
-from simulacrum.cli.common import AsJson, Device, EnvName, Settings, chosen_device, make_options, print_json, rate
+from simulacrum.cli.common import (
+    AsJson,
+    Device,
+    EnvName,
+    Settings,
+    chosen_device,
+    make_options,
+    print_json,
+    rate,
+)
 
 
 def bench(
     env: EnvName,
-    num_envs: Annotated[list[int] | None, typer.Option(min=1, help="Batch size; 8,192 on a CPU and 1,048,576 on a GPU by default. Repeatable.")] = None,
+    num_envs: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Batch size; 8,192 on a CPU and 1,048,576 on a GPU by default. Repeatable."),
+    ] = None,
     device: Device = None,
     backend: Annotated[list[str] | None, typer.Option(help="Time only this backend. Repeatable.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to allow.")] = None,
@@ -63,7 +75,14 @@ def bench(
     for row in results:
         spread = " to ".join(map(rate, row["quartiles"]))
         call = f"{row['num_envs'] / row['steps_per_second'] * 1e6:,.1f} us"
-        table.add_row(row["backend"], f"{row['num_envs']:,}", rate(row["steps_per_second"]), spread, call, f"{row['make_seconds']:.1f} s")
+        table.add_row(
+            row["backend"],
+            f"{row['num_envs']:,}",
+            rate(row["steps_per_second"]),
+            spread,
+            call,
+            f"{row['make_seconds']:.1f} s",
+        )
     Console().print(table)
     if as_json:
         print_json({"env": env, "device": str(place), "hardware": hardware, "results": results})

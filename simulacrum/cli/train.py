@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
-from simulacrum.cli.common import AsJson, BackendName, Device, EnvName, Settings, chosen_device, make_options, print_json, rate
+from simulacrum.cli.common import (
+    AsJson,
+    BackendName,
+    Device,
+    EnvName,
+    Settings,
+    chosen_device,
+    make_options,
+    print_json,
+    rate,
+)
 from simulacrum.learn.config import PPOConfig
 
 

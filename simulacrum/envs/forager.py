@@ -56,7 +56,7 @@ class Forager(BatchedEnv):
         self.reward_step = real_number(reward_step, "reward_step")
 
         self.action_space = spaces.Discrete(len(MOVES))
-        low, high = np.float32([[0, 0, -math.inf, 0, 0], [1, 1, math.inf, 1, 1]])  # type: ignore[misc,arg-type]
+        low, high = np.array([[0, 0, -math.inf, 0, 0], [1, 1, math.inf, 1, 1]], np.float32)
         self.observation_space = spaces.Box(low, high)
 
         self.moves = torch.tensor(MOVES, device=self.device)

@@ -138,7 +138,11 @@ class Builder:
         first, last = int(places[0]), int(places[-1])
         if last - first + 1 != len(places):
             return None
-        return self("eq", index, first) if first == last else self("and", self("le", first, index), self("le", index, last))
+        return (
+            self("eq", index, first)
+            if first == last
+            else self("and", self("le", first, index), self("le", index, last))
+        )
 
     def _add(self, node: Node, a: Node, b: Node) -> Node | None:
         if node.kind != "int":

@@ -128,7 +128,7 @@ def _write(
     call: Call, x: Tensor, indices: Sequence[Index], values: Any, combine: str | None, negative: bool = False
 ) -> Cells:
     """All of `x` after the write. Writes to one element happen in order, so the last one wins."""
-    shadows, tape = call.shadows, call.shadows.tape
+    shadows = call.shadows
     places = _locate(call, x.shape, indices, negative)
     if call.selection is not None and places.guard is None:
         raise refusal("this stores values that a mask picked at places that it did not. Use torch.where")
@@ -174,8 +174,18 @@ def _on_axis(x: Tensor, dim: int, index: Tensor) -> list[Index]:
     return [*[None] * (dim % x.dim()), index.reshape(-1)]
 
 
-def _scatter(call: Call, x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None = None, **more: Any) -> Cells:
-    ways = {None: None, "add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
+def _scatter(
+    call: Call, x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None = None, **more: Any
+) -> Cells:
+    ways = {
+        None: None,
+        "add": "add",
+        "sum": "add",
+        "multiply": "mul",
+        "prod": "mul",
+        "amax": "max",
+        "amin": "min",
+    }
     if reduce not in ways or not more.get("include_self", True):
         raise call.unknown(" with these options")
     if isinstance(source, Tensor):
@@ -183,7 +193,9 @@ def _scatter(call: Call, x: Tensor, dim: int, index: Tensor, source: Any, reduce
     return _write(call, x, _with_other_axes(x, dim, index), source, ways[reduce])
 
 
-def _index_put(call: Call, x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Cells:
+def _index_put(
+    call: Call, x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Cells:
     return _write(call, x, indices, values, "add" if accumulate else None, negative=True)
 
 

@@ -156,7 +156,11 @@ class Routine:
 
     def roots(self) -> list[Node]:
         writes = [write for group in (*self.arrays.values(), *self.outputs) for write in group]
-        return [*self.cells.values(), *(root for write in writes for root in write.roots()), *self.faults.values()]
+        return [
+            *self.cells.values(),
+            *(root for write in writes for root in write.roots()),
+            *self.faults.values(),
+        ]
 
     def changed(self) -> dict[Cell, Node]:
         return {cell: value for cell, value in self.cells.items() if (value.op, value.attr) != ("state", cell)}

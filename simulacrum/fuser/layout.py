@@ -48,6 +48,7 @@ class Layout:
     arrays: dict[str, Array] = field(default_factory=dict)  # Large fields, by field.
     shared: dict[str, Array] = field(default_factory=dict)  # Shared tunables, by name.
     limits: dict[Cell, Interval] = field(default_factory=dict)  # What the kernel assumes of each integer.
+    traffic: int = 0  # Bytes of one row that a step reads, plus those that it writes.
 
     @property
     def bytes_per_row(self) -> int:

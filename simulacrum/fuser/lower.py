@@ -123,7 +123,9 @@ class Lowering:
 
     def _load(self, entry: Entry, index: Node) -> Node:
         if entry.op == "shared":
-            return self.build.input("shared", entry.kind, entry.attr, dtype_interval(self.game.shared[entry.attr].dtype), index)
+            return self.build.input(
+                "shared", entry.kind, entry.attr, dtype_interval(self.game.shared[entry.attr].dtype), index
+            )
         interval = dtype_interval(self.game.fields[entry.attr].dtype)
         return self.build.input("read", entry.kind, Cell(entry.attr, -1), interval, index)
 
@@ -171,7 +173,11 @@ class Lowering:
         for label in labels[np.argsort(-sizes, kind="stable")]:
             members = groups == label
             value = self.pull(self._spread(ids, members), index)
-            result = value if result is None else self.build("select", self.build.lookup(members, index, "bool"), value, result)
+            result = (
+                value
+                if result is None
+                else self.build("select", self.build.lookup(members, index, "bool"), value, result)
+            )
         assert result is not None
         return result
 
@@ -220,7 +226,8 @@ def _changed_places(value: Node, field: str, cell: Node, seen: dict[Node, list[N
             for gate, old in (value.args, value.args[::-1]):
                 negated = gate.op == "not"
                 at = _only_at(gate.args[0] if negated else gate, cell) if negated == (value.op == "and") else None
-                places = places or (at and _either(at, old, old, field, cell, seen))
+                if at and not places:
+                    places = _either(at, old, old, field, cell, seen)
         seen[value] = places
     return seen[value]
 

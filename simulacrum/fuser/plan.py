@@ -129,7 +129,9 @@ def make_plan(game: Game, program: Program, build: Builder, target: Target, at_l
     cells |= {cell: (node.kind, hull(node.interval, (0, 0))) for cell, node in hoisted.items()}
     layout = _lay_out(game, cells, passes["step"], target.word_bits)
     layout.limits = live
-    lookups = [node for node in walk(root for sweep in passes.values() for root in sweep.roots()) if node.op == "lookup"]
+    lookups = [
+        node for node in walk(root for sweep in passes.values() for root in sweep.roots()) if node.op == "lookup"
+    ]
     tables: dict[Table, Array] = {}
     for node in lookups:
         values = node.attr.values
@@ -184,7 +186,9 @@ def _worth_hoisting(step: Pass) -> list[Node]:
             steady.add(node)
     used = [*step.roots(), *(arg for node in nodes if node not in steady for arg in node.args)]
     frontier = [node for node in dict.fromkeys(used) if node in steady and _cost(node) >= _HOIST_MIN_COST]
-    sizes = (int(node.kind[1:]) if is_float(node.kind) else machine_bits(signed_bits(node.interval)) for node in frontier)
+    sizes = (
+        int(node.kind[1:]) if is_float(node.kind) else machine_bits(signed_bits(node.interval)) for node in frontier
+    )
     if sum(sizes) <= 8 * _HOIST_MAX_BYTES:
         return frontier
     # Too many to store, so keep only what they all start from: the episode's key.
@@ -210,7 +214,17 @@ def _lay_out(game: Game, cells: Mapping[Cell, tuple[Kind, Interval]], step: Pass
     layout.pack("cold", {cell: value for cell, value in scalars.items() if cell not in layout.slots}, word_bits)
     for field, spec in game.fields.items():
         if spec.size > MAX_SCALAR_FIELD:
-            layout.arrays[field] = Array(f"array{len(layout.arrays)}", narrowest_dtype(*cells[Cell(field, -1)]), spec.size)
+            layout.arrays[field] = Array(
+                f"array{len(layout.arrays)}", narrowest_dtype(*cells[Cell(field, -1)]), spec.size
+            )
     for name, tensor in game.shared.items():
         layout.shared[name] = Array(f"shared{len(layout.shared)}", tensor.dtype, tensor.numel())
+
+    words = [word for cells in (read, written) for word in layout.words_of(cells)]
+    layout.traffic = sum(layout.banks[word.bank].bits // 8 for word in words)
+    reads = [node for node in walk(step.roots()) if node.op == "read"]
+    for field, array in layout.arrays.items():
+        elements = min(array.size, sum(array.size if node.varying else 1 for node in reads if node.attr.field == field))
+        elements += sum(write.count * len(write.values) for write in step.update.arrays[field])
+        layout.traffic += elements * array.dtype.itemsize
     return layout

@@ -47,7 +47,10 @@ def infer(game: Game, program: Program, at_least: Mapping[Cell, Interval]) -> Ra
         for cell in cells_of(game, field)
     }
     free = {"seeds", "episodes", *game.row_tunables}
-    live = {cell: limit if cell.field in free else hull((0, 0), at_least.get(cell, (0, 0))) for cell, limit in limits.items()}
+    live = {
+        cell: limit if cell.field in free else hull((0, 0), at_least.get(cell, (0, 0)))
+        for cell, limit in limits.items()
+    }
     first, reset, step = (_Analysis(routine) for routine in (program.first, program.reset, program.step))
     live = _joined(live, first.results(first.bounds(live)))
     stored = dict(live)

@@ -68,7 +68,7 @@ class Shadows:
 
     def selection(self, tensor: Any) -> Cells | None:
         shadow = self.find(tensor)
-        return shadow and shadow.selection
+        return shadow.selection if shadow else None
 
     def concrete(self, tensor: Tensor) -> np.ndarray:
         """The contents of a tensor that does not depend on state, for use as data."""

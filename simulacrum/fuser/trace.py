@@ -25,7 +25,12 @@ from simulacrum.game import Game
 
 _FIRST_PROBE = 3
 _SECOND_PROBES = (2, 5, 7, 11, 13, 17, 19, 23, 29, 31)
-_HOOKS = {"first": "_reset_instances", "reset": "_reset_instances", "step": "_step_impl", "observe": "observe"}
+_HOOKS = {
+    "first": "_reset_instances",
+    "reset": "_reset_instances",
+    "step": "_step_impl",
+    "observe": "observe",
+}
 
 
 @dataclass
@@ -70,9 +75,20 @@ def trace(game: Game, build: Builder) -> Program:
     if observe.changed() or any(observe.arrays.values()):
         raise refusal("observe() changes the state. Do that in the step", origins.line_of_hook(game.rules, "observe"))
     for phase in ("reset", "step"):
-        if any(cell.field == "seeds" or (cell.field, phase) == ("episodes", "step") for cell in routines[phase].changed()):
-            raise refusal("the rules may not change self.seeds or self.episodes", origins.line_of_hook(game.rules, _HOOKS[phase]))
-    program = Program(routines["first"], routines["reset"], routines["step"], Routine({}, {}, observe.outputs, observe.faults), faults)
+        if any(
+            cell.field == "seeds" or (cell.field, phase) == ("episodes", "step") for cell in routines[phase].changed()
+        ):
+            raise refusal(
+                "the rules may not change self.seeds or self.episodes",
+                origins.line_of_hook(game.rules, _HOOKS[phase]),
+            )
+    program = Program(
+        routines["first"],
+        routines["reset"],
+        routines["step"],
+        Routine({}, {}, observe.outputs, observe.faults),
+        faults,
+    )
     roots = [root for routine in (program.reset, program.step, program.observe) for root in routine.roots()]
     if sum(not node.is_const for node in walk(roots)) > MAX_OPERATIONS:
         raise too_large(origins.line_of_hook(game.rules, "_step_impl"))
@@ -211,7 +227,9 @@ class _Probe:
                 with HostReads(shadows):
                     outputs = hook()
         except (RuntimeError, IndexError) as error:
-            raise refusal(f"the rules fail on a batch of {self.n}, so rows are not independent: {error}", line) from error
+            raise refusal(
+                f"the rules fail on a batch of {self.n}, so rows are not independent: {error}", line
+            ) from error
         with self.tracer:
             keys = rng.episode_key_torch(rules.seeds, rules.episodes)
         untouched["keys"] = shadows.read(keys).handles
@@ -233,7 +251,10 @@ class _Probe:
     def _row(self, tensor: Tensor, line: str) -> np.ndarray:
         """The ids of any one row's elements, once all rows are seen to be alike."""
         if self.shadows.selection(tensor) is not None:
-            raise refusal("a tensor picked by a mask is kept or returned; its size depends on data. Use torch.where", line)
+            raise refusal(
+                "a tensor picked by a mask is kept or returned; its size depends on data. Use torch.where",
+                line,
+            )
         if tensor.numel() == 0:
             raise refusal("an empty state field or output cannot be fused. Leave it out", line)
         shadow = self.shadows.find(tensor)

@@ -149,7 +149,10 @@ class Tracer(TorchDispatchMode):
         made = row(call, *args, **options) if row else self._move(call, func, args, options)
         for target, cells in zip(targets, made if isinstance(made, tuple) else (made,), strict=True):
             narrowed = cells.kind == "int" and call.dtype != target.dtype
-            shadows.write(target, cast(cells, target.dtype) if narrowed or cells.kind != kind_of(target.dtype) else cells)
+            shadows.write(
+                target,
+                cast(cells, target.dtype) if narrowed or cells.kind != kind_of(target.dtype) else cells,
+            )
         return result
 
     def _move(self, call: Call, func: Any, args: Any, options: dict[str, Any]) -> Cells:

@@ -10,10 +10,10 @@ def _setting(default: Any, meaning: str, low: float, high: float = float("inf"))
 
 @dataclass(frozen=True)
 class PPOConfig:
-    steps: int = _setting(6_000_000, "Env steps to train for, rounded up to whole rollouts.", 1)
+    steps: int = _setting(8_000_000, "Env steps to train for, rounded up to whole rollouts.", 1)
     num_envs: int = _setting(1024, "Instances stepped together.", 1)
     horizon: int = _setting(32, "Steps of each instance in one rollout.", 1)
-    epochs: int = _setting(2, "Passes over each rollout.", 1)
+    epochs: int = _setting(1, "Passes over each rollout.", 1)
     minibatches: int = _setting(8, "Updates in each pass.", 1)
     hidden: int = _setting(64, "Width of the two hidden layers.", 1)
     learning_rate: float = _setting(3e-3, "Adam's step size at the start; it falls linearly to zero.", 0)
@@ -30,6 +30,7 @@ class PPOConfig:
             if isinstance(value, bool) or not isinstance(value, int if setting.type is int else int | float):
                 raise TypeError(f"{name} must be {'an integer' if setting.type is int else 'a number'}, got {value!r}")
             if not low <= value <= high or value == float("inf"):
-                raise ValueError(f"{name} must be {f'at least {low}' if high == float('inf') else f'from {low} to {high}'}, got {value}")
+                allowed = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
+                raise ValueError(f"{name} must be {allowed}, got {value}")
         if self.minibatches > self.num_envs * self.horizon:
             raise ValueError(f"minibatches is {self.minibatches}, more than a rollout's num_envs * horizon samples")

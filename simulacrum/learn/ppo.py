@@ -34,7 +34,13 @@ class Result(NamedTuple):
 
 
 def advantages(
-    reward: Tensor, value: Tensor, final_value: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, lam: float
+    reward: Tensor,
+    value: Tensor,
+    final_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    lam: float,
 ) -> Tensor:
     """Generalised advantage estimates for [T, N] tensors (Schulman et al. 2016).
 
@@ -91,7 +97,9 @@ def _update(policy: Policy, optimizer: Any, rollout: Rollout, config: PPOConfig,
         features = policy.features(rollout.obs[:-1])
         actions = rollout.actions.view(-1, 1) - policy.first_action
         old_log_prob = policy.actor(features).log_softmax(-1).gather(1, actions).squeeze(1)
-        value, final_value = (policy.critic(x).view_as(rollout.reward) for x in (features, policy.features(rollout.final_obs)))
+        value, final_value = (
+            policy.critic(x).view_as(rollout.reward) for x in (features, policy.features(rollout.final_obs))
+        )
         flags = rollout.terminated, rollout.truncated
         advantage = advantages(rollout.reward.float(), value, final_value, *flags, config.gamma, config.gae_lambda)
         target = (advantage + value).flatten()
@@ -130,7 +138,10 @@ def evaluate(policy: Policy, env: Env, seed: int, generator: torch.Generator) ->
 
 
 def train(
-    env: Any, config: PPOConfig | None = None, report: Callable[[Progress], None] | None = None, **make_options: Any
+    env: Any,
+    config: PPOConfig | None = None,
+    report: Callable[[Progress], None] | None = None,
+    **make_options: Any,
 ) -> Result:
     """Train on `make(env, **make_options)`, then score the policy on episodes that it has not seen."""
     config = config or PPOConfig()
@@ -150,7 +161,14 @@ def train(
         mean_return = rollout.collect(policy, generator)
         _update(policy, optimizer, rollout, config, generator)
         if report:
-            report(Progress(done * size, rollouts * size, done * size / (time.perf_counter() - started), float(mean_return)))
+            report(
+                Progress(
+                    done * size,
+                    rollouts * size,
+                    done * size / (time.perf_counter() - started),
+                    float(mean_return),
+                )
+            )
     batch.check()
     speed = rollouts * size / (time.perf_counter() - started)
 

@@ -1,0 +1,1 @@
+"""Speed gates and the GPU check. Plain `pytest` runs none of this."""

@@ -1,0 +1,106 @@
+"""Everything that only a real GPU can show, in one command that needs no network:
+
+    python -m perf.gpu_check [--out gpu-check.json] [--only WORD]
+
+Each check runs in a process of its own, so that one failure, even a crash, hides no other. The whole run stops
+within eight minutes. With `--device cpu` it is a rehearsal: tiny batches, and Triton's interpreter.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+SECONDS_IN_ALL = 460
+SECONDS_FOR_CORRECTNESS = 230
+
+
+def run_in_process(names: list[str], device: str, deadline: float) -> list[dict[str, Any]]:
+    command = [sys.executable, "-m", "perf.gpu_check", "--device", device, "--worker", *names]
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment |= {"TRITON_INTERPRET": "1"} if device == "cpu" else {"OMP_NUM_THREADS": "2"}
+    output, status, detail = b"", "out of time", ""
+    if (seconds := deadline - time.monotonic()) > 0:
+        try:
+            done = subprocess.run(
+                command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, timeout=seconds
+            )
+            output, status, detail = done.stdout, "failed", done.stderr.decode(errors="replace")[-3000:]
+        except subprocess.TimeoutExpired as expired:
+            output = expired.stdout or b""
+    results = [json.loads(line) for line in output.splitlines() if line.startswith(b'{"check"')]
+    results += [{"check": name, "status": status, "error": detail} for name in names[len(results) :]]
+    for result in results:
+        print(f"{result['status']:>11}  {result['check']}", result.get("error", ""), flush=True)
+    return results
+
+
+def work(names: list[str], device: str) -> None:
+    from perf.gpu_checks import Setting, all_checks
+
+    checks = all_checks()
+    for name in names:
+        started = time.monotonic()
+        try:
+            result = {"status": "passed", **(checks[name](Setting.of(device)) or {})}
+        except Exception:
+            result = {"status": "failed", "error": traceback.format_exc()[-3000:]}
+        print(json.dumps({"check": name, **result, "seconds": round(time.monotonic() - started, 1)}), flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--only", default="", help="run only the checks whose name contains this")
+    parser.add_argument("--worker", nargs="+", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.worker:
+        work(arguments.worker, arguments.device)
+        return 0
+
+    started = time.monotonic()
+    from perf.gpu_checks import all_checks, versions
+    from simulacrum.files import write_atomically
+
+    names = [name for name in all_checks() if arguments.only in name]
+    if not names:
+        parser.error(f"no check's name contains {arguments.only!r}")
+    try:
+        report: dict[str, Any] = {**versions(arguments.device), "checks": []}
+    except ValueError as error:
+        parser.error(f"{error}; use --device cpu to rehearse")
+    alone = [name for name in names if name.startswith(("speed", "size"))]
+    together = [name for name in names if name not in alone]
+    workers = max(1, min(12, os.cpu_count() or 1))
+    rehearsal = report["rehearsal"]
+
+    def run(batches: list[list[str]], at_once: int, seconds: float) -> None:
+        with ThreadPoolExecutor(at_once) as pool:
+            for results in pool.map(
+                lambda batch: run_in_process(batch, arguments.device, started + seconds),
+                filter(None, batches),
+            ):
+                report["checks"] += results
+                write_atomically(arguments.out, json.dumps(report, indent=1).encode())
+
+    if rehearsal:  # Nothing there can poison a process, and starting one costs more than a check.
+        run([names[at::workers] for at in range(workers)], workers, SECONDS_IN_ALL)
+    else:
+        run([[name] for name in together], workers, SECONDS_FOR_CORRECTNESS)
+        run([[name] for name in alone], 1, SECONDS_IN_ALL)
+    passed = sum(result["status"] == "passed" for result in report["checks"])
+    print(
+        f"{passed} passed, {len(names) - passed} failed\nwrote {arguments.out} after {time.monotonic() - started:.0f} s"
+    )
+    return int(passed != len(names))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

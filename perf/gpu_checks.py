@@ -1,0 +1,243 @@
+"""The checks that `perf.gpu_check` runs. Those named "speed" or "size" get the GPU to themselves."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import simulacrum
+from simulacrum import registry, timing
+from simulacrum.compare import first_difference, leaves
+from simulacrum.env import Env
+from simulacrum.envs.forager import Forager
+from simulacrum.errors import BadAction
+from simulacrum.factory import resolve_device
+
+Figures = dict[str, Any] | None
+
+
+class Setting(NamedTuple):
+    device: torch.device
+    real: bool
+
+    @classmethod
+    def of(cls, device: str) -> "Setting":
+        return cls(resolve_device(device), device != "cpu")
+
+    def pick(self, on_gpu: Any, in_rehearsal: Any) -> Any:
+        return on_gpu if self.real else in_rehearsal
+
+    def make(self, rules: Any, n: int, backend: str, **options: Any) -> Env:
+        return simulacrum.make(rules, n, device=self.device, backend=backend, **options)
+
+
+class GeneratedForager(Forager):
+    """A subclass has no hand-written kernel."""
+
+
+def versions(device: str) -> dict[str, Any]:
+    libraries = {name: version(name) for name in ("torch", "triton", "llvmlite")}
+    return {"hardware": timing.hardware(resolve_device(device)), "rehearsal": device == "cpu", **libraries}
+
+
+def expect_same(got: Any, expected: Any, when: str) -> None:
+    got, expected = leaves(got), leaves(expected)
+    if difference := first_difference(expected, [got[name].cpu() for name in expected], expected.values()):
+        raise AssertionError(f"{when}: {difference}")
+
+
+def step_both(env: Env, truth: Env, steps: int, when: str) -> int:
+    """The number of episodes that ended."""
+    generator, ended = torch.Generator().manual_seed(steps), 0
+    for step in range(steps):
+        actions = truth.sample_actions(generator)
+        expected = truth.step(actions)
+        expect_same(env.step(actions.to(env.device)), expected, f"{when}, step {step}")
+        ended += int((expected.terminated | expected.truncated).sum())
+    expect_same(env.state_dict(), truth.state_dict(), when)
+    return ended
+
+
+def parity(rules: Any, backend: str, options: dict[str, Any], setting: Setting) -> Figures:
+    """Against the CPU, at the sizes where the kernel changes shape, with a ragged last block."""
+    ended = {}
+    for n, steps in setting.pick(((1, 30), (1001, 250), (2**18 + 3, 30)), ((33, 2),)):
+        limit = {"max_steps": max(2, steps - 10)}
+        env = setting.make(rules, n, backend, **limit, **options)
+        truth = simulacrum.make(rules, n, backend="torch" if n < 2000 else "simd", **limit, **options)
+        expect_same(env.reset(seed=n), truth.reset(seed=n), f"reset of {n}")
+        ended[n] = step_both(env, truth, steps, f"{n} rows")
+        mask = torch.arange(n) % 3 == 0
+        expect_same(env.reset(mask=mask), truth.reset(mask=mask), f"masked reset of {n}")
+        truth.reset(seed=1)
+        env.load_state_dict(truth.state_dict())
+        step_both(env, truth, 1, f"{n} rows, after loading")
+    assert all(ended.values()), "no episode ended"
+    return {"episodes_ended": ended}
+
+
+@contextlib.contextmanager
+def no_host_sync(setting: Setting) -> Iterator[None]:
+    if setting.real:
+        torch.cuda.set_sync_debug_mode("error")
+    yield
+    if setting.real:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def captured(call: Callable[[], Any], setting: Setting) -> Callable[[], Any]:
+    if not setting.real:
+        return call
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def graphs(rules: Any, backend: str, setting: Setting) -> Figures:
+    """No sync, the caller's stream, and replays that equal steps, also after a reset, a reseed and a restore."""
+    n = setting.pick(1001, 3)
+    env, truth = (
+        setting.make(rules, n, backend, max_steps=3),
+        simulacrum.make(rules, n, backend="torch", max_steps=3),
+    )
+    env.reset(seed=0), truth.reset(seed=0)
+    saved, actions, out = truth.state_dict(), truth.sample_actions(), env.buffers()
+    on_device = actions.to(env.device)
+    timing.synchronize(env.device)
+    with torch.cuda.stream(torch.cuda.Stream() if setting.real else None), no_host_sync(setting):
+        results = [env.step(on_device), env.step(on_device, out=out)]
+    timing.synchronize(env.device)
+    expect_same(results, [truth.step(actions), truth.step(actions)], "on another stream")
+
+    replay = captured(lambda: env.step(on_device, out=out), setting)
+    expect_same(env.state_dict(), truth.state_dict(), "after capture")
+    changes: list[Callable[[Env], Any]] = [
+        Env.check,
+        Env.reset,
+        lambda x: x.reset(seed=5),
+        lambda x: x.load_state_dict(saved),
+    ]
+    for number, change in enumerate(changes):
+        change(env), change(truth)
+        for _ in range(setting.pick(8, 1)):
+            actions = truth.sample_actions()
+            on_device.copy_(actions)
+            replay()
+            expect_same(out.step, truth.step(actions), f"replay after change {number}")
+    return None
+
+
+def odd_inputs(rules: Any, backend: str, setting: Setting) -> Figures:
+    """Other dtypes, misaligned actions and outputs, and a bad action."""
+    n = setting.pick(2**18 + 1, 5)
+    env, truth = setting.make(rules, n, backend), simulacrum.make(rules, n)
+    env.reset(seed=0), truth.reset(seed=0)
+    store = [x.new_zeros((3, *x.shape)) for x in leaves(env.buffers().step).values()]
+    for dtype in (torch.int64, torch.uint8, torch.int16):
+        actions = truth.sample_actions()
+        shifted = torch.cat([actions[:1], actions]).to(env.device, dtype)[1:]
+        expect_same(env.step(shifted, out=[x[1] for x in store]), truth.step(actions), f"{dtype} actions")
+    assert not any(x[[0, 2]].any() for x in store), "a step wrote outside its buffers"
+
+    before, obs = env.state_dict(), env.observe()
+    try:
+        step = env.step(
+            torch.zeros(n, dtype=torch.int64, device=env.device).index_fill_(
+                0, torch.tensor(n - 2, device=env.device), 9
+            )
+        )
+        expect_same(
+            [step.obs[n - 2], step.reward[n - 2]],
+            [obs[n - 2].cpu(), torch.tensor(0.0).double()],
+            "the bad row",
+        )
+        timing.synchronize(env.device)
+        env.step(env.sample_actions())
+    except BadAction as error:
+        assert f"row {n - 2}: 9 " in str(error), error
+    else:
+        raise AssertionError("a bad action went unreported")
+    expect_same(env.state_dict()["t"][n - 2], before["t"][n - 2].cpu(), "the bad row's state")
+    return None
+
+
+def beyond_int32(rules: Any, setting: Setting) -> Figures:
+    """The last rows of a batch whose observation has more than 2**31 elements."""
+    n, last = setting.pick(2**31 // 5 + 2**20 + 7, 40), 9
+    env = setting.make(rules, n, "triton", max_steps=2)
+    truth = simulacrum.make(rules, last, first_row=n - last, max_steps=2)
+    env.reset(seed=0), truth.reset(seed=0)
+    actions, out = torch.ones(n, dtype=torch.int64, device=env.device), env.buffers()
+    for step in range(3):
+        tail: dict[str, Tensor] = {name: x[-last:] for name, x in leaves(env.step(actions, out=out)).items()}
+        expect_same(list(tail.values()), list(leaves(truth.step(actions[:last].cpu())).values()), f"step {step}")
+    return {"num_envs": n}
+
+
+def training(setting: Setting) -> Figures:
+    from simulacrum.learn import ppo
+    from simulacrum.learn.config import PPOConfig
+
+    config = PPOConfig(steps=setting.pick(4_000_000, 300_000), num_envs=setting.pick(2048, 256))
+    result = ppo.train("forager", config, device=setting.device)
+    assert result.mean_return > setting.pick(-0.5, -2), f"mean return {result.mean_return}"
+    return {
+        "backend": result.backend,
+        "mean_return": result.mean_return,
+        "steps_per_second": result.steps_per_second,
+    }
+
+
+def speed(rules: Any, setting: Setting) -> Figures:
+    """Each way to step, beside a copy that moves as many bytes."""
+    figures = {}
+    for n in setting.pick((4096, 2**20, 2**24), (4,)):
+        env = setting.make(rules, n, "triton")
+        contenders = {"step": timing.stepper(env), "step with out": timing.stepper(env, into_buffers=True)}
+        contenders["step in a graph"] = captured(contenders["step with out"], setting)
+        contenders["copy"] = timing.copier(n * env.bytes_per_step, env.device)
+        if n <= 2**20:
+            contenders["torch backend"] = timing.stepper(setting.make(rules, n, "torch"))
+        times = timing.race(contenders, env.device, rounds=setting.pick(7, 1))
+        figures[n] = {
+            name: {
+                "microseconds": timing.Spread.of(seconds).median * 1e6,
+                "steps_per_second": n / timing.Spread.of(seconds).median,
+                "share_of_copy_speed": timing.speedup(seconds, times["copy"]).median,
+            }
+            for name, seconds in times.items()
+        }
+    return {"by_num_envs": figures}
+
+
+def all_checks() -> dict[str, Callable[[Setting], Figures]]:
+    games: dict[str, Any] = {
+        **{name: name for name in registry.GAMES},
+        "forager, generated": GeneratedForager,
+    }
+    checks: dict[str, Callable[..., Figures]] = {}
+    for name, rules in games.items():
+        for backend in ("triton", "torch") if isinstance(rules, str) else ("triton",):
+            checks[f"parity: {name} on {backend}"] = functools.partial(parity, rules, backend, {})
+            checks[f"graphs: {name} on {backend}"] = functools.partial(graphs, rules, backend)
+            if name.startswith("forager"):
+                checks[f"inputs: {name} on {backend}"] = functools.partial(odd_inputs, rules, backend)
+    # The default gains sum exactly in any order, so they could not show a fused or reordered operation.
+    awkward = {
+        "grid": 3,
+        "berries": 9,
+        "gains": (1e8, 0.1, -1e8, 3e-9),
+        "reward_scale": 1 / 3,
+        "step_limit": 70_000,
+    }
+    checks["parity: forager with awkward floats"] = functools.partial(parity, "forager", "triton", awkward)
+    checks["training: forager"] = training
+    for name in ("forager", "forager, generated"):
+        checks[f"speed: {name}"] = functools.partial(speed, games[name])
+        checks[f"size: {name}"] = functools.partial(beyond_int32, games[name])
+    return checks

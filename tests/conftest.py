@@ -1,0 +1,41 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton fixes its mode at import. Without a GPU the tests interpret, and compile in subprocesses.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from .support import BACKENDS, DEVICE_OF
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Every kernel is built and checked anew, and the user's cache is left alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    if request.param == "triton" and importlib.util.find_spec("triton") is None:
+        pytest.skip("triton is not installed")
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    return DEVICE_OF[backend]
+
+
+@pytest.fixture
+def vectors():
+    """The folder of answers recorded from the original engines, which the repository does not ship."""
+    folder = os.environ.get("SIMULACRUM_VECTORS")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("SIMULACRUM_VECTORS does not name a folder of recorded vectors")
+    return Path(folder)

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from simulacrum.cli import app
+from simulacrum.cli.common import make_options
+
+from .support import run_python
+
+
+def command(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def as_json(*arguments):
+    return json.loads(command(*arguments, "--json").splitlines()[-1])
+
+
+def test_help_does_not_import_torch():
+    script = "import sys; sys.modules['torch'] = None; from simulacrum.cli import main; main()"
+    assert "bench" in run_python("-c", script, "--help").stdout
+    assert "--gae-lambda" in run_python("-c", script, "train", "--help").stdout
+
+
+def test_train():
+    result = as_json("train", "forager", "--steps", 1000, "--num-envs", 64, "--set", "step_limit=5")
+    assert result["steps"] == 2048 and result["steps_per_second"] > 0 and result["episodes"] >= 4096
+    assert -0.5 < result["mean_return"] < 2
+
+
+def test_bench_takes_a_users_file():
+    result = as_json(
+        "bench",
+        "tests/ported_forager.py:PortedForager",
+        "--set",
+        "action_space=4",
+        "--num-envs",
+        8,
+        "--device",
+        "cpu",
+    )
+    assert [row["backend"] for row in result["results"]] == ["simd", "torch"]
+    assert all(0 < row["quartiles"][0] <= row["steps_per_second"] <= row["quartiles"][1] for row in result["results"])
+    assert result["hardware"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "forrager"], "error: unknown env 'forrager'"),
+        (["bench", "forager", "--set", "grid=1"], "error: grid must be"),
+    ],
+)
+def test_errors_are_one_line(arguments, message):
+    done = run_python("-m", "simulacrum", *arguments, check=False)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_settings_are_data():
+    options = make_options(["gains=[0.5, 1]", "on=true", "name=__import__('os').getpid()"])
+    assert options == {"gains": [0.5, 1], "on": True, "name": "__import__('os').getpid()"}
+    with pytest.raises(ValueError, match="NAME=VALUE"):
+        make_options(["grid"])
