@@ -22,6 +22,10 @@ GAMES = {
         "simulacrum.reference.forager:ForagerReference",
         "simulacrum.kernels.forager:design",
     ),
+    "cartpole": Entry("simulacrum.envs.cartpole:Cartpole", "simulacrum.reference.cartpole:CartpoleReference"),
+    "pendulum": Entry("simulacrum.envs.pendulum:Pendulum", "simulacrum.reference.pendulum:PendulumReference"),
+    "mountain_car": Entry("simulacrum.envs.mountain_car:MountainCar", "simulacrum.reference.mountain_car:MountainCarReference"),
+    "acrobot": Entry("simulacrum.envs.acrobot:Acrobot", "simulacrum.reference.acrobot:AcrobotReference"),
 }
 
 

@@ -6,12 +6,15 @@ and broadcast their tensor arguments against each other.
 """
 
 import operator
+import sys
+from collections.abc import Sequence
+from math import tau
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from simulacrum import primitives
+from simulacrum import math, primitives
 from simulacrum.primitives import signed, top_bits
 
 KEY_DOMAIN = 0x5EED5EED5EED5EED
@@ -46,6 +49,13 @@ def _count(n: Any) -> Any:
 def key_prefix() -> int:
     """The hash of the word that every episode's key starts from."""
     return _hash(KEY_DOMAIN) % 2**64
+
+
+def _normal(bits: Any, precision: int, to_float: Any) -> Any:
+    """Box and Muller's transform. The logarithm's argument is never zero, so the result is finite."""
+    u = to_float(top_bits(bits, precision) + 1) * 2.0**-precision
+    v = to_float(bits & (2**precision - 1)) * 2.0**-precision
+    return math.sqrt(-2.0 * math.log(u)) * math.cos(tau * v)
 
 
 def draw_prefix(slot: int, index: int = 0) -> int:
@@ -86,6 +96,32 @@ def draw_bernoulli(key: int, step: int, slot: int, p: float, index: int = 0) -> 
     return draw_uniform(key, step, slot, index) < float(p)
 
 
+def draw_normal(key: int, step: int, slot: int, index: int = 0) -> float:
+    """A standard normal float64, at most 6.7 from zero."""
+    return _normal(draw_bits(key, step, slot, index), 32, float)
+
+
+def draw_normal32(key: int, step: int, slot: int, index: int = 0) -> np.float32:
+    """A standard normal float32, at most 5.8 from zero."""
+    return _normal(draw_bits(key, step, slot, index), 24, np.float32)
+
+
+def draw_categorical(key: int, step: int, slot: int, weights: Sequence[float], index: int = 0) -> int:
+    """A position in `weights`, with a chance in proportion to its weight."""
+    totals = math.cumsum([float(weight) for weight in weights])
+    if not totals or min(weights) < 0 or not sys.float_info.min <= totals[-1] <= sys.float_info.max:
+        raise IndexError(f"a categorical draw needs weights that are not negative and have a positive sum: {weights}")
+    point = draw_uniform(key, step, slot, index) * totals[-1]
+    return sum(total <= point for total in totals[:-1])
+
+
+def draw_permutation(key: int, step: int, slot: int, n: int, index: int = 0) -> list[int]:
+    """The numbers 0..n-1 in a random order."""
+    tickets = [(top_bits(draw_bits(key, step, slot, index * n + item), 31), item) for item in range(_count(n))]
+    ranks = {item: rank for rank, (_, item) in enumerate(sorted(tickets))}
+    return [ranks[item] for item in range(n)]
+
+
 def instance_seed_torch(seed: int, rows: Tensor) -> Tensor:
     return _hash(ROW_DOMAIN, seed, rows)
 
@@ -112,3 +148,31 @@ def draw_randint_torch(keys: Tensor, steps: Word, slot: int, n: Word, index: Wor
 
 def draw_bernoulli_torch(keys: Tensor, steps: Word, slot: int, p: float | Tensor, index: Word = 0) -> Tensor:
     return draw_uniform_torch(keys, steps, slot, index) < (p if isinstance(p, Tensor) else float(p))
+
+
+def draw_normal_torch(keys: Tensor, steps: Word, slot: int, index: Word = 0) -> Tensor:
+    return _normal(draw_bits_torch(keys, steps, slot, index), 32, Tensor.double)
+
+
+def draw_normal32_torch(keys: Tensor, steps: Word, slot: int, index: Word = 0) -> Tensor:
+    return _normal(draw_bits_torch(keys, steps, slot, index), 24, Tensor.float)
+
+
+def draw_categorical_torch(keys: Tensor, steps: Word, slot: int, weights: Tensor, index: Word = 0) -> Tensor:
+    """`weights` has the choices along its last axis. Bad weights show as an index out of range."""
+    weights = torch.as_tensor(weights, dtype=torch.float64, device=keys.device)
+    totals, count = math.cumsum(weights), weights.shape[-1]
+    total = totals[..., -1]
+    point = draw_uniform_torch(keys, steps, slot, index) * total
+    valid = (weights >= 0).all(-1) & (total >= sys.float_info.min) & (total <= sys.float_info.max)
+    choice = (totals[..., :-1] <= point[..., None]).sum(-1)
+    return torch.arange(count, device=keys.device)[torch.where(valid, choice, count)]
+
+
+def draw_permutation_torch(keys: Tensor, steps: Word, slot: int, n: int, index: Word = 0) -> Tensor:
+    """Has a new last axis of length `n`."""
+    items = torch.arange(_count(n), device=keys.device)
+    steps, index = (x[..., None] if isinstance(x, Tensor) else x for x in (steps, index))
+    tickets = top_bits(draw_bits_torch(keys[..., None], steps, slot, index * n + items), 31)
+    earlier = (items < items[:, None]).long()
+    return (tickets[..., None, :] - earlier < tickets[..., None]).sum(-1)

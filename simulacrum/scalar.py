@@ -14,6 +14,8 @@ class ReferenceEnv(ABC):
 
     key: int
     state: Any
+    # Optional. `validate` requires the rules to truncate at the same step.
+    max_steps: int | None = None
 
     def seed_episode(self, seed: int, episode: int = 0) -> None:
         """Set `self.key`, from which all of this episode's draws come."""
@@ -25,7 +27,10 @@ class ReferenceEnv(ABC):
 
     @abstractmethod
     def step(self, action: Any) -> tuple[Any, Any, bool, dict[str, Any]]:
-        """Play one action. Returns the state, the reward, whether it terminated, and extra values."""
+        """Play one action. Returns the state, the reward, whether it terminated, and a dict.
+
+        The dict has the rules' extras by name, and `truncated` if the game itself truncates.
+        """
 
     @abstractmethod
     def observe(self, state: Any) -> Any:

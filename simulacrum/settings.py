@@ -17,6 +17,12 @@ def whole_number(value: Any, name: str, low: int, high: int = 2**63 - 1) -> int:
     return operator.index(value)
 
 
+def positive_number(value: Any, name: str) -> float:
+    if real_number(value, name) <= 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return float(value)
+
+
 def real_number(
     value: Any, name: str, dtype: type = np.float64, low: float = -math.inf, high: float = math.inf
 ) -> float:
