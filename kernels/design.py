@@ -33,7 +33,7 @@ def narrow_tuning(n: int, most_rows_per_thread: int = 8) -> Tuning:
 @dataclass
 class Design:
     """Each function takes, in order: its input (actions, a mask, or none), its outputs, the layout's memory,
-    `tables`, `staging`, the list of finished rows, the fault records, the alarm, `n` and `constants`.
+    `tables`, `scratch`, the list of finished rows, the fault records, the alarm, `n` and `constants`.
     """
 
     source: str
@@ -42,6 +42,6 @@ class Design:
     tuning: Tuning
     constants: tuple[Any, ...] = ()
     tables: Mapping[str, Tensor] = field(default_factory=dict)
-    staging: Sequence[Array] = ()
+    scratch: Sequence[Array] = ()
     faults: Sequence[Exception] = ()
     operations: int = 0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from simulacrum.fuser.ir import Cell, Node, Routine, is_float, machine_bits, signed_bits, walk
+from simulacrum.fuser.ir import LOOPS, Cell, Node, Routine, is_float, machine_bits, signed_bits, walk
 from simulacrum.fuser.layout import Array, Word
 from simulacrum.fuser.plan import Plan
 
@@ -23,6 +23,11 @@ class Value(NamedTuple):
     @property
     def bits(self) -> int:
         return int(self.type[1:])
+
+
+def has_rows(node: Node) -> bool:
+    """Whether the array that this node loads from has a row for each instance."""
+    return node.op in ("read", "element")
 
 
 def stored_type(dtype: torch.dtype) -> str:
@@ -71,11 +76,11 @@ class Scope(ABC):
 
     @abstractmethod
     def load(self, array: Array, node: Node) -> Value:
-        """The element that a read, shared or lookup node names, in the array's own type."""
+        """The element that a read, shared, lookup or element node names, in the array's own type."""
 
     @abstractmethod
     def special(self, node: Node) -> Value:
-        """An action, a row's flags, a loop's counter, a reduction; in a loop, also any value from outside."""
+        """An action, a row's flags, a loop's counter, a whole loop; in a loop, also any value from outside."""
 
     def load_word(self, word: Word) -> Value:
         raise NotImplementedError
@@ -159,9 +164,9 @@ class Scope(ABC):
         op, args, type = node.op, node.args, self.type_of(node)
         if op == "state":
             return self._unpacked(node)
-        if op in ("read", "shared", "lookup"):
+        if op in ("read", "shared", "lookup", "element"):
             return self._element(node)
-        if op == "reduce" or not args:
+        if op in LOOPS or not args:
             return self.special(node)
         if op == "select":
             return self.apply(op, self.value(args[0]), *(self.value(arg, type) for arg in args[1:]))

@@ -22,3 +22,7 @@ class HiddenState(FusionError):
 
 class BadAction(ValueError):
     """An action outside its space. It was not played."""
+
+
+class RowsInteract(FusionError):
+    """An instance's result depends on other rows, on its own row's number, or on the batch size."""

@@ -24,7 +24,9 @@ GAMES = {
     ),
     "cartpole": Entry("simulacrum.envs.cartpole:Cartpole", "simulacrum.reference.cartpole:CartpoleReference"),
     "pendulum": Entry("simulacrum.envs.pendulum:Pendulum", "simulacrum.reference.pendulum:PendulumReference"),
-    "mountain_car": Entry("simulacrum.envs.mountain_car:MountainCar", "simulacrum.reference.mountain_car:MountainCarReference"),
+    "mountain_car": Entry(
+        "simulacrum.envs.mountain_car:MountainCar", "simulacrum.reference.mountain_car:MountainCarReference"
+    ),
     "acrobot": Entry("simulacrum.envs.acrobot:Acrobot", "simulacrum.reference.acrobot:AcrobotReference"),
 }
 

@@ -12,6 +12,7 @@ from math import tau
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from simulacrum import math, primitives

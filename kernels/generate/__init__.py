@@ -1,5 +1,5 @@
 """Emits a plan as Triton source."""
 
-from .kernel import default_tuning, generate
+from .kernel import TARGET, default_tuning, generate
 
-__all__ = ["default_tuning", "generate"]
+__all__ = ["TARGET", "default_tuning", "generate"]

@@ -2,14 +2,13 @@
 
 import hashlib
 import linecache
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-
+from simulacrum.fuser import rewrites
 from simulacrum.fuser.ir import Routine, walk
 from simulacrum.fuser.layout import Array
-from simulacrum.fuser.plan import Pass, Plan
+from simulacrum.fuser.plan import Pass, Plan, Target
 from simulacrum.game import Spec
 
 from ..design import Design, Tuning, narrow_tuning
@@ -29,6 +28,16 @@ _PARTS = (
     *("fmod", "list_finished", "listed_lanes", "load_column", "mix", "report_bad_action", "report_fault"),
     *("rows_of_block", "store_column", "store_rows", "store_strided"),
 )
+TARGET = Target(
+    word_bits=32,
+    rewrites=(
+        rewrites.remainder_in_limbs,
+        rewrites.division_as_products,
+        rewrites.table_in_a_word,
+        rewrites.table_as_selects,
+    ),
+    holds_bad_rows=True,
+)
 _LOG = ("FAULTS", "ALARM")
 
 
@@ -43,7 +52,7 @@ def default_tuning(plan: Plan, n: int) -> Tuning:
     return narrow_tuning(n, 8 if plan.operations < 260 else 4 if plan.operations < 500 else 1)
 
 
-def generate(plan: Plan, tuning: Tuning, tables: Mapping[str, torch.Tensor]) -> Design:
+def generate(plan: Plan, tuning: Tuning) -> Design:
     plan.layout.lanes = tuning.block
     emitter = _Emitter(plan, tuning)
     emitter.restart()
@@ -53,7 +62,17 @@ def generate(plan: Plan, tuning: Tuning, tables: Mapping[str, torch.Tensor]) -> 
     imports = "".join(f"{name} = triton_parts.{name}\n" for name in _PARTS if f"{name}(" in body)
     text = f"{_HEADER}{imports}{body}\n"
     operations = plan.operations + sum(1 for _ in walk(plan.restart.roots())) // 4
-    return Design(text, lambda: _load(text), plan.layout, tuning, (), tables, emitter.staging, plan.faults, operations)
+    return Design(
+        text,
+        lambda: _load(text),
+        plan.layout,
+        tuning,
+        (),
+        plan.table_tensors(),
+        emitter.scratch,
+        plan.faults,
+        operations,
+    )
 
 
 def _load(text: str) -> dict[str, Any]:
@@ -78,8 +97,9 @@ class _Emitter:
             for field, writes in update.arrays.items()
             if writes and writes[0].at is None and dense_writes_need_staging(update)
         }
-        self.staging = [_staging(array) for field, array in plan.layout.arrays.items() if field in staged]
-        self.memory = [pointer_to(name) for name in (*plan.memory, *(array.name for array in self.staging))]
+        self.scratch = [_staging(array) for field, array in plan.layout.arrays.items() if field in staged]
+        self.scratch += plan.temps.values()
+        self.memory = [pointer_to(name) for name in (*plan.memory, *(array.name for array in self.scratch))]
 
     def restart(self) -> None:
         source, lanes = self.source, self.tuning.reset_lanes
@@ -123,7 +143,7 @@ class _Emitter:
             **{pointer: self.game.actions.low.numel() if pointer == "ACTIONS" else 1 for pointer in given},
             **{pointer: spec.size for pointer, spec in zip(outputs, self.game.outputs, strict=False)},
             **{pointer_to(name): bank.planes for name, bank in layout.banks.items()},
-            **{pointer_to(array.name): array.size for array in (*layout.arrays.values(), *self.staging)},
+            **{pointer_to(array.name): array.size for array in (*layout.arrays.values(), *self.scratch)},
             "FINISHED": 1,
         }
 

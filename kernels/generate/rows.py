@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import torch
 
-from simulacrum.fuser.ir import Node, Write
+from simulacrum.fuser.ir import LOOPS, Node, Write
 from simulacrum.fuser.layout import Array, Word
 from simulacrum.fuser.plan import Plan
 from simulacrum.game import Spec
 
-from ..scope import Value, loop_inputs, stored_type
-from .ops import Source, TritonScope
+from ..scope import Value, has_rows, loop_inputs, stored_type
+from .ops import Source, TritonScope, triton_type
 
 CELLS_IN_A_TILE = 2048
 NARROW_ROW = 8
@@ -46,18 +46,36 @@ class Rows(TritonScope):
         return Value(self.source.assign(f"tl.load({self.word_pointer(word)})", "word"), type)
 
     def load(self, array: Array, node: Node) -> Value:
-        start = f"i * {array.size}" if node.op == "read" else "0 * i"
+        start = f"i * {array.size}" if has_rows(node) else "0 * i"
         return _loaded(array, f"tl.load({pointer_to(array.name)} + {start} + {self.value(node.args[0]).text})")
 
     def special(self, node: Node) -> Value:
         if node.op == "action":
             return self.actions[node.attr]
-        if node.op != "reduce":
+        if node.op not in LOOPS:
             return Value(node.op, "i1")
+        self.prepare(node.args)
+        return self._fill_temp(node) if node.op == "temp" else self._reduce(node)
+
+    def _fill_temp(self, node: Node) -> Value:
+        source, (fold, count), type = self.source, node.attr, self.type_of(node)
+        pointer = pointer_to(self.plan.array_of(node).name)
+        carry = fold and source.assign(f"tl.zeros([{self.lanes}], {triton_type(type)})", "carry")
+        with self.cells(count) as cells:
+            values = cells.value(node.args[0], "i32" if type == "i1" else type).text
+            if fold:
+                terms = source.assign(cells.whole(Value(values, type)), "terms")
+                values = source.assign(f"tl.cumsum({terms}, 1) + {carry}[:, None]", "sums")
+                source(f"{carry} += tl.sum({terms}, 1)")
+            place = f"{pointer} + i[:, None] * {count} + {cells.cell}"
+            source(f"tl.store({place}, {values}, mask=live[:, None] & {cells.inside})")
+        source("tl.debug_barrier()  # Other threads read what was just written.")
+        return Value(pointer, type)
+
+    def _reduce(self, node: Node) -> Value:
         (fold, count), body = node.attr, node.args[0]
         type = max("i32", self.type_of(node), self.type_of(body), key=lambda type: int(type[1:]))
         neutral = self.constant(0 if fold == "add" else body.interval[fold in ("and", "min")], type)
-        self.prepare([body])
         total = self.source.assign(
             f"tl.broadcast_to({self._tensor(neutral)}, {[self.lanes, self._chunk(count)]})", "total"
         )
@@ -159,6 +177,6 @@ class CellLoop(TritonScope):
         return Value(f"{outer.text}[:, None]", outer.type)
 
     def load(self, array: Array, node: Node) -> Value:
-        start = f" + i[:, None] * {array.size}" if node.op == "read" else ""
+        start = f" + i[:, None] * {array.size}" if has_rows(node) else ""
         place = f"{pointer_to(array.name)}{start} + {self.value(node.args[0]).text}"
         return _loaded(array, f"tl.load({place}, mask={self.inside}, other=0)")

@@ -50,6 +50,7 @@ class Function:
         self.module = module
         self._head = head
         self._stack: list[str] = []
+        self._prologue: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
 
@@ -62,12 +63,20 @@ class Function:
         self._lines.append(instruction)
 
     def __str__(self) -> str:
-        return "\n  ".join([f"define {self._head} {{", *self._stack, *self._lines]) + "\n}"
+        return "\n  ".join([f"define {self._head} {{", *self._stack, *self._prologue, *self._lines]) + "\n}"
 
     def stack(self, type: str, count: int = 1) -> str:
         name = f"%stack{len(self._stack)}"
         self._stack.append(f"{name} = alloca [{count} x {scalar_type(type)}], align 64")
         return name
+
+    def zeroed_stack(self, type: str, count: int) -> str:
+        """Zeroed once for each call of the function."""
+        pointer, lines = self.stack(type, count), self._lines
+        self._lines = self._prologue
+        self.zero(pointer, count * int(type[1:]) // 8)
+        self._lines = lines
+        return pointer
 
     def variable(self, type: str, initial: Any) -> str:
         pointer = self.stack(type)

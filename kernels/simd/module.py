@@ -183,13 +183,13 @@ class _Emitter:
             for target, spare, spec in zip(from_row(whole), spares, specs, strict=True):
                 code.copy(target, spare, code.i64("mul", live, spec.nbytes))
             iota = vector_literal(range(lanes), "i8")
-            real = code(
-                f"icmp slt {vector_type('i8', lanes)} {iota}, {code.splat('i8', lanes, code(f'trunc i64 {live} to i8'))}"
-            )
+            limit = code.splat("i8", lanes, code(f"trunc i64 {live} to i8"))
+            real = code(f"icmp slt {vector_type('i8', lanes)} {iota}, {limit}")
             for word in plan.layout.words_of(sweep.update.changed()):
                 type, pointer = word_pointer(code, plan, word, whole)
                 vector = vector_type(type, lanes)
-                kept = f"select {vector_type('i1', lanes)} {real}, {vector} {code.load(vector, pointer)}, {vector} zeroinitializer"
+                stepped = code.load(vector, pointer)
+                kept = f"select {vector_type('i1', lanes)} {real}, {vector} {stepped}, {vector} zeroinitializer"
                 code.store(vector, code(kept), pointer)
             restart(whole, finished)
         code.do("ret void")
@@ -216,9 +216,8 @@ class _Emitter:
                 at = code.i64("mul", row, len(low))
                 x = code.load(vector_type(source_type, lanes), code.offset(source, source_type, at))
                 if type != source_type:
-                    x = code(
-                        f"{'zext' if dtype == torch.uint8 else 'sext'} {vector_type(source_type, lanes)} {x} to {vector}"
-                    )
+                    extend = "zext" if dtype == torch.uint8 else "sext"
+                    x = code(f"{extend} {vector_type(source_type, lanes)} {x} to {vector}")
                 code.store(
                     narrow,
                     x if type == stored else code(f"trunc {vector} {x} to {narrow}"),

@@ -1,5 +1,6 @@
 """The IR's operations as LLVM vector instructions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ _INSTRUCTIONS = {
     "sqrt": ("", "llvm.sqrt"),
     "floor": ("", "llvm.floor"),
 }
+_GATHERED_AT_ONCE = 4
 
 
 class VectorScope(Scope):
@@ -90,13 +92,16 @@ class VectorScope(Scope):
         bits = self.code(f"bitcast {self.vector('i1')} {flags.text} to i{self.lanes}")
         return bits if self.lanes == 64 else self.code(f"zext i{self.lanes} {bits} to i64")
 
-    def gather(self, type: str, pointer: str, index: Value) -> Value:
-        index = self.cast(index, f"i{max(32, index.bits)}")
-        element = vector_type(type, 1)[5:-1]
-        pointers = self.code(f"getelementptr {element}, ptr {pointer}, {self.vector(index.type)} {index.text}")
-        lanes = range(self.lanes)
-        each = (self.code(f"extractelement {self.vector('ptr')} {pointers}, i32 {lane}") for lane in lanes)
-        return Value(self.code.vector_of(type, [self.code.load(type, pointer) for pointer in each]), type)
+    def gather(self, type: str, element: Callable[[Any], str]) -> Value:
+        """One scalar for each lane."""
+        code = self.code
+        if self.lanes <= _GATHERED_AT_ONCE:
+            return Value(code.vector_of(type, [element(lane) for lane in range(self.lanes)]), type)
+        plane = code.stack(type, self.lanes)
+        with code.loop(0, self.lanes, _GATHERED_AT_ONCE) as first:
+            for lane in (code.i64("add", first, lane) for lane in range(_GATHERED_AT_ONCE)):
+                code.store(type, element(lane), code.offset(plane, type, lane))
+        return Value(code.load(self.vector(type), plane), type)
 
     def table_in_registers(self, array: Array, node: Node) -> Value | None:
         """One AVX2 permute reads a table of 16 bytes, or of eight 32-bit values."""

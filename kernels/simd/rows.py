@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from simulacrum.fuser.ir import Node
+from simulacrum.fuser.ir import Node, guard_elements
 from simulacrum.fuser.layout import Array, Word
 from simulacrum.fuser.plan import Plan
 
-from ..scope import Value, loop_inputs, stored_type
+from ..scope import Value, has_rows, loop_inputs, stored_type
 from .code import Function, scalar_type, vector_literal, vector_type
 from .compile import Machine
 from .ops import VectorScope
@@ -45,9 +45,16 @@ class Rows(VectorScope):
         start = self.code.i64("mul", self.row(lane), array.size)
         return self.code.offset(f"%{array.name}", stored_type(array.dtype), start)
 
+    def start_of(self, array: Array, node: Node, lane: Any) -> str:
+        """The address of the element with index 0, for a node that loads."""
+        if node.op == "element":  # Temps are on the stack, with a row for each lane.
+            temp = self.value(node.args[1]).text
+            return self.code.offset(temp, stored_type(array.dtype), self.code.i64("mul", lane, array.size))
+        return self.row_of(array, lane) if node.op == "read" else f"%{array.name}"
+
     def load(self, array: Array, node: Node) -> Value:
         code, type, index = self.code, stored_type(array.dtype), node.args[0]
-        if node.op != "read" and index.is_const:
+        if not has_rows(node) and index.is_const:
             return Value(
                 code.splat(type, self.lanes, code.load(type, code.offset(f"%{array.name}", type, index.attr))),
                 type,
@@ -57,21 +64,30 @@ class Rows(VectorScope):
         self.spill([index])
 
         def element(lane: Any) -> str:
-            start = self.row_of(array, lane) if node.op == "read" else f"%{array.name}"
-            return code.load(type, code.offset(start, type, self.scalar(index, lane, "i64")))
+            return code.load(type, code.offset(self.start_of(array, node, lane), type, self.scalar(index, lane, "i64")))
 
-        if self.lanes <= 8:
-            return Value(code.vector_of(type, [element(lane) for lane in range(self.lanes)]), type)
-        plane = code.stack(type, self.lanes)
-        with code.loop(0, self.lanes, 8) as first:
-            group = code.vector_of(type, [element(code.i64("add", first, lane)) for lane in range(8)])
-            code.store(vector_type(type, 8), group, code.offset(plane, type, first))
-        return Value(code.load(self.vector(type), plane), type)
+        return self.gather(type, element)
 
     def special(self, node: Node) -> Value:
+        self.spill(loop_inputs(node.args))
+        return self._fill_temp(node) if node.op == "temp" else self._reduce(node)
+
+    def _fill_temp(self, node: Node) -> Value:
+        code, array, (fold, count) = self.code, self.plan.array_of(node), node.attr
+        type, guard = stored_type(array.dtype), guard_elements(count)
+        temp = code.offset(code.zeroed_stack(type, self.lanes * count + 2 * guard), type, guard)
+        with code.loop(0, self.live) as lane:
+            row = code.offset(temp, type, code.i64("mul", lane, count))
+            with self.cells(lane, count) as cells:
+                values = cells.value(node.args[0], type)
+                if fold:
+                    values = cells.running_sums(values, row)
+                code.store(cells.vector(type), values.text, code.offset(row, type, cells.first))
+        return Value(temp, self.type_of(node))
+
+    def _reduce(self, node: Node) -> Value:
         code, (fold, count), body = self.code, node.attr, node.args[0]
         type = self.type_of(node)
-        self.spill(loop_inputs([body]))
         stored = "i8" if type == "i1" else type
         plane = code.variable(self.vector(stored), self.constant(node.interval[0], stored).text)
         with code.loop(0, self.live) as lane:
@@ -93,7 +109,9 @@ class Rows(VectorScope):
     def spill(self, nodes: Iterable[Node]) -> None:
         """Put values on the stack, for loops over lanes to read. Call it outside those loops."""
         for node in nodes:
-            if node not in self._spilled and not node.is_const:
+            if node.op == "temp":
+                self.value(node)
+            elif node not in self._spilled and not node.is_const:
                 value = self.value(node, "i8" if node.kind == "bool" else None)
                 self._spilled[node] = self.code.variable(self.vector(value.type), value.text), value.type
 
@@ -170,7 +188,10 @@ def word_pointer(code: Function, plan: Plan, word: Word, first_row: str) -> tupl
 
 
 class Listed(Rows):
-    """Rows named in a list of offsets from `%first`. Lanes past its end repeat the last row."""
+    """Rows named in a list of offsets from `%first`. Lanes past its end repeat the last row.
+
+    Their results may be wrong, so stores go from the last lane to the first, and the real one wins.
+    """
 
     def __init__(self, plan: Plan, machine: Machine, code: Function, lanes: int, live: str, listed: str) -> None:
         super().__init__(plan, machine, code, lanes, live)
@@ -187,7 +208,7 @@ class Listed(Rows):
         return Value(self.code.vector_of(type, [self.code.load(type, at) for at in self._pointers(word)]), type)
 
     def store_word(self, word: Word, value: Value) -> None:
-        for lane, pointer in enumerate(self._pointers(word)):
+        for lane, pointer in reversed(list(enumerate(self._pointers(word)))):
             self.code.store(
                 value.type,
                 self.code(f"extractelement {self.vector(value.type)} {value.text}, i32 {lane}"),
@@ -222,6 +243,18 @@ class CellLoop(VectorScope):
         repeated = self._splat(self.code.i64("sub", self._unclamped, self.first), "i8")
         return self.apply("le", repeated, Value(vector_literal(range(self.lanes), "i8"), "i8"))
 
+    def running_sums(self, terms: Value, row: str) -> Value:
+        """They carry on from the sum stored just before `first`, which also holds for an overlapping round."""
+        code, type = self.code, terms.type
+        for shift in (2**power for power in range(self.lanes.bit_length() - 1)):
+            picks = [lane - shift if lane >= shift else self.lanes for lane in range(self.lanes)]
+            terms = self.apply(
+                "add", terms, Value(code.shuffle(type, self.lanes, terms.text, "zeroinitializer", picks), type)
+            )
+        before = code.load(type, code.offset(row, type, code.i64("sub", self.first, 1)))
+        carry = code(f"select i1 {code.i64('icmp eq', self.first, 0)}, {type} 0, {type} {before}")
+        return self.apply("add", terms, Value(code.splat(type, self.lanes, carry), type))
+
     def special(self, node: Node) -> Value:
         type = self.type_of(node)
         if node.op == "cell":
@@ -232,11 +265,20 @@ class CellLoop(VectorScope):
 
     def load(self, array: Array, node: Node) -> Value:
         code, type = self.code, stored_type(array.dtype)
-        start = self._rows.row_of(array, self._lane) if node.op == "read" else f"%{array.name}"
+        start = self._rows.start_of(array, node, self._lane)
         first = self._consecutive_from(node.args[0])
         if first is not None:
             return Value(code.load(self.vector(type), code.offset(start, type, first)), type)
-        return self.table_in_registers(array, node) or self.gather(type, start, self.value(node.args[0]))
+        if result := self.table_in_registers(array, node):
+            return result
+        index = self.value(node.args[0])
+        indices = code.variable(self.vector(index.type), index.text)
+
+        def element(lane: Any) -> str:
+            place = code.load(index.type, code.offset(indices, index.type, lane))
+            return code.load(type, code.offset(start, type, _resized(code, place, index.type, "i64")))
+
+        return self.gather(type, element)
 
     def _consecutive_from(self, index: Node) -> str | None:
         if index.op == "cell":

@@ -136,7 +136,7 @@ def _store_transposed(code: Function, starts: Sequence[Sequence[str]], type: str
     side = min(lanes, 2 ** (len(columns).bit_length() - 1))
     for first in sorted({min(at, len(columns) - side) for at in range(0, len(columns), side)}):
         vectors = _transposed(code, type, lanes, columns[first : first + side])
-        for lane, pointers in enumerate(starts):
+        for lane, pointers in reversed(list(enumerate(starts))):
             row = code.part(type, lanes, vectors[lane % side], lane // side * side, side)
             for pointer in pointers:
                 code.store(vector_type(type, side), row, code.offset(pointer, type, first))

@@ -78,10 +78,6 @@ class Fusion:
         return make_plan(self.game, self.program, self.build, target, at_least)
 
 
-def table_tensors(plan: Plan) -> dict[str, Tensor]:
-    return {array.name: torch.tensor(table.values).to(array.dtype) for table, array in plan.tables.items()}
-
-
 _checked: set[str] = set()
 
 

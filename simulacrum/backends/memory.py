@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from simulacrum.fuser.intervals import contains
-from simulacrum.fuser.ir import Cell, Interval
-from simulacrum.fuser.layout import INTEGERS, Layout, Slot
+from simulacrum.fuser.ir import Cell, Interval, guard_elements
+from simulacrum.fuser.layout import INTEGERS, Array, Layout, Slot
 from simulacrum.game import Game
+
+
+def guarded(array: Array, rows: int, device: torch.device) -> Tensor:
+    guard = guard_elements(array.size)
+    return torch.zeros(rows * array.size + 2 * guard, dtype=array.dtype, device=device)[guard:-guard].view(rows, -1)
 
 
 class Memory:
@@ -18,11 +23,11 @@ class Memory:
         self.game, self.layout, self.n = game, layout, n
         self.blocks = -(-n // layout.lanes)
         self.rows = self.blocks * layout.lanes
-        shapes = {
-            name: ((self.blocks, bank.planes, layout.lanes), INTEGERS[bank.bits]) for name, bank in layout.banks.items()
+        self.tensors = {
+            name: torch.zeros((self.blocks, bank.planes, layout.lanes), dtype=INTEGERS[bank.bits], device=device)
+            for name, bank in layout.banks.items()
         }
-        shapes |= {array.name: ((self.rows, array.size), array.dtype) for array in layout.arrays.values()}  # type: ignore[misc]
-        self.tensors = {name: torch.zeros(shape, dtype=dtype, device=device) for name, (shape, dtype) in shapes.items()}
+        self.tensors |= {array.name: guarded(array, self.rows, device) for array in layout.arrays.values()}
         for name, array in layout.shared.items():
             self.tensors[array.name] = game.shared[name].to(device, copy=True).contiguous()
         self.tensors |= {name: table.to(device) for name, table in tables.items()}

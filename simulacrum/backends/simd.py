@@ -14,7 +14,7 @@ from torch import Tensor
 
 from simulacrum import cache
 from simulacrum.backends.faults import in_row
-from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits, table_tensors
+from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
 from simulacrum.backends.memory import Memory
 from simulacrum.fuser import rewrites
 from simulacrum.fuser.plan import Plan, Target
@@ -104,7 +104,7 @@ class SimdLauncher(Launcher):
     def __init__(self, kernel: SimdKernel, n: int, device: torch.device) -> None:
         game, plan = kernel.game, kernel.plan
         self.kernel = kernel
-        self.memory = Memory(game, kernel.layout, n, device, table_tensors(plan))
+        self.memory = Memory(game, kernel.layout, n, device, plan.table_tensors())
         self.action_dtypes = simd.action_dtypes(game.actions)
         self._dtype_numbers = {dtype: number for number, dtype in enumerate(self.action_dtypes)}
         self.most_threads = max(1, n * _work_per_row(plan) // MIN_OPERATIONS_PER_THREAD) if _openmp() else 1

@@ -13,23 +13,11 @@ from torch import Tensor
 
 from simulacrum import cache, registry
 from simulacrum.backends.faults import FaultLog
-from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits, table_tensors
-from simulacrum.backends.memory import Memory
-from simulacrum.fuser import rewrites
-from simulacrum.fuser.plan import Target
+from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
+from simulacrum.backends.memory import Memory, guarded
 from simulacrum.game import Game
 from simulacrum.kernels import compiling, design, generate, triton_parts
 
-TARGET = Target(
-    word_bits=32,
-    rewrites=(
-        rewrites.remainder_in_limbs,
-        rewrites.division_as_products,
-        rewrites.table_in_a_word,
-        rewrites.table_as_selects,
-    ),
-    holds_bad_rows=True,
-)
 _ALIGNMENT = 16
 
 
@@ -40,8 +28,8 @@ def hand_written_kernel(game: Game, n: int, tuning: design.Tuning | None = None)
 
 
 def generated_kernel(fusion: Fusion, n: int, at_least: Limits, tuning: design.Tuning | None = None) -> "TritonKernel":
-    plan = fusion.plan(TARGET, at_least)
-    made = generate.generate(plan, tuning or generate.default_tuning(plan, n), table_tensors(plan))
+    plan = fusion.plan(generate.TARGET, at_least)
+    made = generate.generate(plan, tuning or generate.default_tuning(plan, n))
     return TritonKernel(fusion.game, made, fusion.restarts_alone)
 
 
@@ -91,9 +79,9 @@ class TritonLauncher(Launcher):
         )
         self.log = FaultLog(game.actions, memory.blocks, device, made.faults)
         self.defer_errors = device.type != "cpu"
-        staging = [torch.empty((memory.rows, array.size), dtype=array.dtype, device=device) for array in made.staging]
+        scratch = [guarded(array, memory.rows, device) for array in made.scratch]
         finished = torch.empty(memory.rows, dtype=torch.int16, device=device)
-        tensors = [*memory.tensors.values(), *staging, finished, self.log.records, self.log.alarm]
+        tensors = [*memory.tensors.values(), *scratch, finished, self.log.records, self.log.alarm]
         self._fixed = (*tensors, n, *made.constants)
         # Addresses spare the launcher a driver query for each pointer. The alarm is host memory, and needs one.
         self._fixed_addresses = (*map(Tensor.data_ptr, tensors[:-1]), self.log.alarm, n, *made.constants)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.exact import flatten_dims
-from simulacrum.fuser.ir import INT64, is_float
+from simulacrum.exact.reductions import flatten_dims
+from simulacrum.fuser.ir import INT64, MAX_SCALAR_FIELD, is_float
 from simulacrum.fuser.origins import refusal
 from simulacrum.fuser.shadows import Shadows, cast, kind_of, wrap
 from simulacrum.fuser.tape import Cells, stack
@@ -171,8 +171,13 @@ def _pow(call: Call, base: Any, exponent: Any) -> Cells:
 @operator("clamp")
 def _clamp(call: Call, x: Tensor, min: Any = None, max: Any = None) -> Cells:
     cells = _integers(call, _number(call.read(x)))
-    cells = cells if min is None else cells.max(_number(call.read(min)))
-    return cells if max is None else cells.min(_number(call.read(max)))
+    if min is not None:
+        call.shadows.condition(cells < (low := _number(call.read(min))))
+        cells = cells.max(low)
+    if max is not None:
+        call.shadows.condition(cells > (high := _number(call.read(max))))
+        cells = cells.min(high)
+    return cells
 
 
 operator("clamp_min")(_clamp)
@@ -333,6 +338,8 @@ def _along(cells: Cells, dim: int, change: Callable[[Cells], Cells]) -> Cells:
 
 
 def _running(terms: Cells, op: str) -> Cells:
+    if (op, terms.kind) == ("add", "int") and terms.shape[-1] > MAX_SCALAR_FIELD:
+        return terms.tape.running_sums(terms)
     totals = [terms[..., 0]]
     for at in range(1, terms.shape[-1]):
         totals.append(totals[-1].op(op, terms[..., at]))

@@ -10,6 +10,7 @@ from simulacrum.fuser.ir import (
     COMPARISONS,
     INPUTS,
     INT64,
+    LOOPS,
     NUMPY_TYPES,
     Interval,
     Kind,
@@ -91,9 +92,9 @@ class Builder:
         return self._nodes[key]
 
     def _simplified(self, op: str, kind: Kind, attr: Any, args: tuple[Node, ...]) -> Node:
-        if op != "reduce" and all(arg.is_const for arg in args):
+        if op not in LOOPS and all(arg.is_const for arg in args):
             return self.const(evaluate(op, kind, attr, [_as_array(arg) for arg in args])[0], kind)
-        varying = op != "reduce" and any(arg.varying for arg in args)
+        varying = op not in LOOPS and any(arg.varying for arg in args)
         node = Node(op, kind, args, attr, INT64, varying, len(self._nodes), self.origin)
         node.interval = transfer(node, lambda arg: arg.interval)
         if not is_float(kind) and node.interval[0] == node.interval[1]:
@@ -104,7 +105,7 @@ class Builder:
     def _through_constants(self, node: Node) -> Node | None:
         """An operation on a small table or on a choice of constants is done to those constants."""
         variables = {arg for arg in node.args if not arg.is_const}
-        if len(variables) != 1 or node.op in ("reduce", "select"):
+        if len(variables) != 1 or node.op in (*LOOPS, "select"):
             return None
         (source,) = variables
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from simulacrum.fuser.ir import COMPARISONS, INPUTS, INT64, Interval, Node, is_float, signed_bits
+from simulacrum.fuser.ir import COMPARISONS, INPUTS, INT64, LOOPS, Interval, Node, is_float, signed_bits
 
 Bounds = Callable[[Node], Interval]
 Facts = dict[Node, Interval]
@@ -90,6 +90,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "not": _negated,
     "mix": lambda a: INT64,
     "convert": lambda a: a,
+    "element": lambda index, temp: temp,
     "select": lambda condition, a, b: a if condition[0] else hull(a, b) if condition[1] else b,
 }
 
@@ -106,9 +107,10 @@ def transfer(node: Node, bounds: Bounds, refine: bool = True) -> Interval:
     known = [bounds(arg) for arg in args]
     if op == "wrap":
         return known[0] if contains(of_width(node.attr), known[0]) else of_width(node.attr)
-    if op == "reduce":
+    if op in LOOPS:
         fold, count = node.attr
         result = (known[0][0] * count, known[0][1] * count) if fold == "add" else known[0]
+        result = hull(result, (0, 0)) if op == "temp" else result
     elif op == "select" and refine and node.kind == "int":
         branches = (
             known[at] if args[at].is_const else assuming(args[at], facts(args[0], at == 1, bounds), bounds)

@@ -11,6 +11,8 @@ kernel really uses follows from each node's interval.
 | cell | the counter of a loop over `attr` elements of a large tensor |
 | read, shared, lookup | element `args[0]` of a large field, of a shared tunable, or of a constant `Table` |
 | reduce | folds `args[0]` over its loop; `attr` is the operation and the count |
+| temp | an array of `args[0]` over its loop; `attr` is "add" for a running sum or else None, and the count |
+| element | element `args[0]` of the temp `args[1]` |
 | the rest | pure operations, defined in `semantics.MEANINGS` |
 """
 
@@ -35,6 +37,8 @@ KINDS: dict[torch.dtype, Kind] = {
 }
 COMPARISONS = ("eq", "ne", "lt", "le")
 INPUTS = ("state", "action", "chosen", "good", "cell", "read", "shared")
+LOOPS = ("reduce", "temp")
+_COSTS = {"mix": 12, "fmod": 12, "fdiv": 3, "sqrt": 3, "const": 0, "state": 0}
 
 # A field with more elements than this stays in memory and is indexed; a smaller one becomes scalars.
 MAX_SCALAR_FIELD = 64
@@ -166,6 +170,15 @@ class Routine:
         return {cell: value for cell, value in self.cells.items() if (value.op, value.attr) != ("state", cell)}
 
 
+class Condition(NamedTuple):
+    """One comparison in the rules. For a large tensor, `truths` has whether any and whether all are true."""
+
+    hook: str  # "reset", "step" or "observe"
+    line: str
+    truths: list[Node]
+    large: bool
+
+
 @dataclass(frozen=True)
 class Program:
     """A game for one instance. `step` outputs the reward, both flags and the extras."""
@@ -175,7 +188,18 @@ class Program:
     step: Routine
     observe: Routine
     faults: list[Exception]
+    conditions: Callable[[], list[Condition]]  # Lowered only for `validate`.
 
     @property
     def flags(self) -> list[Node]:
         return [writes[0].values[0] for writes in self.step.outputs[1:3]]
+
+
+def guard_elements(size: int) -> int:
+    """Zeros kept on both sides of an array with rows of this size, so that a loop may read a row shifted."""
+    return -(-size // 64) * 64
+
+
+def cost(nodes: Iterable[Node]) -> int:
+    """Roughly, in additions."""
+    return sum(_COSTS.get(node.op, 1) for node in nodes)

@@ -5,11 +5,14 @@ A small tensor becomes one node for each element. A large one is read as a funct
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
 from simulacrum.fuser.builder import Builder
-from simulacrum.fuser.ir import MAX_SCALAR_FIELD, Cell, Node, Write, dtype_interval, walk
+from simulacrum.fuser.ir import MAX_SCALAR_FIELD, Cell, Kind, Node, Write, cost, dtype_interval, guard_elements, walk
 from simulacrum.fuser.tape import MAX_OPERATIONS, Entry, Tape, too_large
 from simulacrum.game import Game
 
@@ -17,6 +20,10 @@ MIN_LOOP = 32
 _MAX_LOOP_CHOICES = 8
 _MAX_CHANNELS = 16
 _MAX_POINT_WRITES = 32
+_MAX_SHIFTS = 4
+# An element that costs more than this is stored in a temp, not computed again for each neighbour that reads it.
+_MAX_REPEATED_COST = 24
+ANY = 0  # In place of an id: an element whose value will not be used.
 
 
 class _NoLoop(Exception):
@@ -84,10 +91,13 @@ class Lowering:
 
     def pull(self, ids: np.ndarray, index: Node) -> Node:
         """The element `ids[index]`."""
-        if index.is_const or (ids == ids[0]).all():
-            return self.scalar(int(ids[index.attr if index.is_const else 0]))
+        some = int(ids.max())
+        if index.is_const or ((ids == some) | (ids == ANY)).all():
+            return self.scalar((index.is_const and int(ids[index.attr])) or some)
         key = (ids.tobytes(), index)
         if key not in self._pulled:
+            if len(self.build) > 4 * MAX_OPERATIONS:
+                raise too_large(self.tape.entry_of(some).origin)
             self._pulled[key] = self._pull(ids, index)
         return self._pulled[key]
 
@@ -108,6 +118,13 @@ class Lowering:
             return self._load(entry, build.const(at, "int"))
         if entry.source is None:
             return self._apply(entry, lambda operand: self.scalar(int(operand[at])))
+        if entry.op == "scan":
+            row, place = divmod(at, entry.attr)
+            try:
+                return self._element(self._temp(entry.source[row], "add"), build.const(place, "int"))
+            except _NoLoop:
+                term = self.scalar(int(entry.source[row, place]))
+                return build("add", self.scalar(entry.start + at - 1), term) if place else term
         if entry.op == "reduce":
             return self.fold(entry.attr, entry.source[at])
         row, column = entry.source[entry.operands[0][at]], self.scalar(int(entry.operands[1][at]))
@@ -133,28 +150,78 @@ class Lowering:
         return self._sources[np.searchsorted(self._starts, ids, "right") - 1]
 
     def _pull(self, ids: np.ndarray, index: Node) -> Node:
-        build = self.build
-        sources = self._source_of(ids)
-        entry = self.tape.entry_of(int(ids[0]))
+        build, used = self.build, ids != ANY
+        filled = _filled(ids, used)
+        sources = self._source_of(filled)
+        entry = self.tape.entry_of(int(filled[0]))
         if (sources == -1).all():
-            return build.lookup(self._constants(ids), index, entry.kind)
+            return self._table(self._constants(filled), used, index, entry.kind)
         if (sources != sources[0]).any():
             return self._choose(ids, sources, index)
-        in_memory = entry.op == "shared" or (entry.op == "state" and entry.size > MAX_SCALAR_FIELD)
-        at = ids - entry.start
-        if in_memory:
+        at = filled - entry.start
+        if entry.op == "shared":
             return self._load(entry, build.lookup(at, index, "int"))
+        if entry.op == "state" and entry.size > MAX_SCALAR_FIELD:
+            return self._from_memory(lambda place: self._load(entry, place), entry.size, at, used, index)
+        if entry.op == "scan" and entry.source is not None and np.ptp(at // entry.attr) == 0:
+            with suppress(_NoLoop):
+                sums = self._temp(entry.source[at[0] // entry.attr], "add")
+                return self._from_memory(partial(self._element, sums), entry.attr, at % entry.attr, used, index)
         if not entry.operands or (len(ids) <= MAX_SCALAR_FIELD and not index.varying):
             return self._choose(ids, ids, index)
+        in_order = index.op == "cell" and len(ids) == entry.size and (at == np.arange(len(at)))[used].all()
+        if not in_order and (temp := self._worth_keeping(entry, index)):
+            return self._from_memory(partial(self._element, temp), entry.size, at, used, index)
         if entry.source is None:
-            return self._apply(entry, lambda operand: self.pull(operand[at], index))
+            return self._apply(entry, lambda operand: self.pull(np.where(used, operand[at], ANY), index))
 
         # Rows vary fastest in the table, so that a loop over one level of a bank reads consecutive elements.
-        used, rows = np.unique(entry.operands[0][at], return_inverse=True)
-        table = entry.source[used].T.ravel()
+        present, rows = np.unique(entry.operands[0][at], return_inverse=True)
+        table = entry.source[present].T.ravel()
         column = self.pull(entry.operands[1][at], index)
-        place = build("add", build("mul", column, len(used)), build.lookup(rows, index, "int"))
+        place = build("add", build("mul", column, len(present)), build.lookup(rows, index, "int"))
         return build.lookup(table, place, entry.kind) if entry.op == "lookup" else self.pull(table, place)
+
+    def _table(self, values: np.ndarray, used: np.ndarray, index: Node, kind: Kind) -> Node:
+        places = np.arange(len(values))
+        if kind == "int" and np.ptp((values - places)[used]) == 0:
+            return self.build("add", index, int((values - places)[used][0]))
+        return self.build.lookup(values, index, kind)
+
+    def _temp(self, ids: np.ndarray, fold: str | None) -> Node:
+        return self.build("temp", self.pull(ids, self.build.cell(len(ids))), attr=(fold, len(ids)))
+
+    def _element(self, temp: Node, index: Node) -> Node:
+        return temp if temp.is_const else self.build("element", index, temp, kind=temp.kind)
+
+    def _worth_keeping(self, entry: Entry, index: Node) -> Node | None:
+        if entry.size <= MAX_SCALAR_FIELD:
+            return None
+        try:
+            temp = self._temp(entry.start + np.arange(entry.size), None)
+        except _NoLoop:
+            return None
+        body = list(walk(temp.args, lambda node: not node.varying))
+        # One element alone is far cheaper than a loop, unless it is made from its neighbours in another temp.
+        wanted = index.varying or any(node.op == "element" for node in body)
+        return temp if wanted and cost(body) > _MAX_REPEATED_COST else None
+
+    def _from_memory(
+        self, load: Callable[[Node], Node], size: int, at: np.ndarray, used: np.ndarray, index: Node
+    ) -> Node:
+        """A padded or rolled grid is a few shifted copies of the array, and each of those is a plain load."""
+        build = self.build
+        shifts = at - np.arange(len(at))
+        distinct = np.unique(shifts[used]).tolist()
+        guarded = -distinct[0] <= guard_elements(size) and distinct[-1] + len(at) <= size + guard_elements(size)
+        if index.op != "cell" or len(distinct) > _MAX_SHIFTS or not guarded:
+            return load(build.lookup(at, index, "int"))
+        result = load(build("add", index, distinct[0]))
+        for shift in distinct[1:]:
+            result = build(
+                "select", build.lookup(shifts == shift, index, "bool"), load(build("add", index, shift)), result
+            )
+        return result
 
     def _constants(self, ids: np.ndarray) -> np.ndarray:
         entries = np.searchsorted(self._starts, ids, "right") - 1
@@ -166,30 +233,31 @@ class Lowering:
 
     def _choose(self, ids: np.ndarray, groups: np.ndarray, index: Node) -> Node:
         """A chain of selects, with one link for each group of elements."""
-        labels, sizes = np.unique(groups, return_counts=True)
-        if index.varying and len(labels) > _MAX_LOOP_CHOICES and _MAX_LOOP_CHOICES * len(labels) > len(ids) // 2:
+        used = ids != ANY
+        labels, sizes = np.unique(groups[used], return_counts=True)
+        if index.varying and len(labels) > max(_MAX_LOOP_CHOICES, len(ids) // (2 * _MAX_LOOP_CHOICES)):
             raise _NoLoop
+        if len(labels) > max(4, len(ids) // 2):
+            return self._tree(_filled(ids, used), index)
         result = None
         for label in labels[np.argsort(-sizes, kind="stable")]:
-            members = groups == label
-            value = self.pull(self._spread(ids, members), index)
-            result = (
-                value
-                if result is None
-                else self.build("select", self.build.lookup(members, index, "bool"), value, result)
-            )
+            members = (groups == label) & used
+            value = self.pull(np.where(members, ids, ANY), index)
+            chosen = self.build.lookup(members, index, "bool")
+            result = value if result is None else self.build("select", chosen, value, result)
         assert result is not None
         return result
 
-    def _spread(self, ids: np.ndarray, members: np.ndarray) -> np.ndarray:
-        """`ids` with the non-members replaced by elements of the members' entry: if it can be, all of it in order."""
-        (places,) = members.nonzero()
-        entry = self.tape.entry_of(int(ids[places[0]]))
-        whole = entry.start + np.arange(len(ids))
-        if len(places) > 1 and entry.size == len(ids) and (ids == whole)[members].all():
-            return whole
-        nearest = np.minimum(np.searchsorted(places, np.arange(len(ids))), len(places) - 1)
-        return ids[places[nearest]]
+    def _tree(self, ids: np.ndarray, index: Node) -> Node:
+        """One level of selects for each bit of the index, which needs far fewer tests than a chain."""
+        build = self.build
+        values = [self.scalar(element) for element in ids[: max(0, index.interval[1]) + 1].tolist()]
+        bit = 1
+        while len(values) > 1:
+            odd = build("ne", build("and", index, bit), 0)
+            pairs = zip_longest(values[::2], values[1::2])
+            values, bit = [build("select", odd, high or low, low) for low, high in pairs], 2 * bit
+        return values[0]
 
     def _loop_at(self, ids: np.ndarray, sources: np.ndarray, start: int) -> Write | None:
         """The longest loop from `start`, with one value for each channel if the last axis is short."""
@@ -211,6 +279,12 @@ class Lowering:
             except _NoLoop:
                 continue
         return None
+
+
+def _filled(values: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """Unused entries take the next used one's value."""
+    (places,) = used.nonzero()
+    return values[places[np.minimum(np.searchsorted(places, np.arange(len(values))), len(places) - 1)]]
 
 
 def _changed_places(value: Node, field: str, cell: Node, seen: dict[Node, list[Node] | None]) -> list[Node] | None:

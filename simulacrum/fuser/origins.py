@@ -40,6 +40,20 @@ def current_line() -> str:
     return ""
 
 
+def is_rules_own_choice() -> bool:
+    """False inside `simulacrum.math` and the like, apart from the comparisons of a clamp and the draw of a chance."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (is_ours(frame) or is_library(frame)):
+        path, function = Path(frame.f_code.co_filename), frame.f_code.co_name
+        in_clamp = function in ("_smaller", "_larger", "minimum", "maximum", "clamp", "evaluate", "<lambda>")
+        if (path.parent.name == "math" and not in_clamp) or (path.stem == "rng" and "bernoulli" not in function):
+            return False
+        if path.stem == "runner":
+            break
+        frame = frame.f_back
+    return True
+
+
 def methods(rules: type) -> Iterator[CodeType]:
     """The code of the rules' own methods, the step first and the constructor last."""
     members = [(name, member) for base in rules.__mro__ for name, member in vars(base).items()]

@@ -19,6 +19,7 @@ from simulacrum.fuser.ir import (
     Program,
     Routine,
     Table,
+    cost,
     is_float,
     machine_bits,
     signed_bits,
@@ -32,7 +33,6 @@ from simulacrum.game import Game
 HOISTED = "<constant over the episode>"
 _HOIST_MIN_COST = 12
 _HOIST_MAX_BYTES = 32
-_COSTS = {"mix": 12, "fmod": 12, "fdiv": 3, "sqrt": 3, "const": 0, "state": 0}
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Plan:
     sweeps: dict[str, Pass]
     restart: Pass
     tables: dict[Table, Array]
+    temps: dict[Node, Array]
     faults: list[Exception]
 
     @property
@@ -82,7 +83,12 @@ class Plan:
         arrays = (*layout.arrays.values(), *layout.shared.values(), *self.tables.values())
         return banks | {array.name: array.dtype for array in arrays}
 
+    def table_tensors(self) -> dict[str, torch.Tensor]:
+        return {array.name: torch.tensor(table.values).to(array.dtype) for table, array in self.tables.items()}
+
     def array_of(self, node: Node) -> Array:
+        if node.op in ("temp", "element"):
+            return self.temps[node if node.op == "temp" else node.args[1]]
         if node.op == "lookup":
             return self.tables[node.attr]
         return self.layout.shared[node.attr] if node.op == "shared" else self.layout.arrays[node.attr.field]
@@ -129,16 +135,17 @@ def make_plan(game: Game, program: Program, build: Builder, target: Target, at_l
     cells |= {cell: (node.kind, hull(node.interval, (0, 0))) for cell, node in hoisted.items()}
     layout = _lay_out(game, cells, passes["step"], target.word_bits)
     layout.limits = live
-    lookups = [
-        node for node in walk(root for sweep in passes.values() for root in sweep.roots()) if node.op == "lookup"
-    ]
     tables: dict[Table, Array] = {}
-    for node in lookups:
-        values = node.attr.values
-        dtype = narrowest_dtype(node.kind, (0, 0) if is_float(node.kind) else (int(values.min()), int(values.max())))
-        tables.setdefault(node.attr, Array(f"table{len(tables)}", dtype, len(values)))
+    temps: dict[Node, Array] = {}
+    for node in walk(root for sweep in passes.values() for root in sweep.roots()):
+        if node.op == "lookup" and node.attr not in tables:
+            values = node.attr.values
+            interval = (0, 0) if is_float(node.kind) else (int(values.min()), int(values.max()))
+            tables[node.attr] = Array(f"table{len(tables)}", narrowest_dtype(node.kind, interval), len(values))
+        elif node.op == "temp":
+            temps[node] = Array(f"temp{len(temps)}", narrowest_dtype(node.kind, node.interval), node.attr[1])
     restart = passes.pop("restart")
-    return Plan(game, layout, passes, restart, tables, program.faults)
+    return Plan(game, layout, passes, restart, tables, temps, program.faults)
 
 
 def _narrower(build: Builder, intervals: Mapping[Cell, Interval]) -> Callable[[Node], Node]:
@@ -185,7 +192,7 @@ def _worth_hoisting(step: Pass) -> list[Node]:
         if unchanged or (node.op not in INPUTS and all(arg in steady for arg in node.args)):
             steady.add(node)
     used = [*step.roots(), *(arg for node in nodes if node not in steady for arg in node.args)]
-    frontier = [node for node in dict.fromkeys(used) if node in steady and _cost(node) >= _HOIST_MIN_COST]
+    frontier = [node for node in dict.fromkeys(used) if node in steady and cost(walk([node])) >= _HOIST_MIN_COST]
     sizes = (
         int(node.kind[1:]) if is_float(node.kind) else machine_bits(signed_bits(node.interval)) for node in frontier
     )
@@ -195,23 +202,20 @@ def _worth_hoisting(step: Pass) -> list[Node]:
     return [node for node in nodes if node.op == "mix" and node in steady and _is_key(node)]
 
 
-def _cost(root: Node) -> int:
-    return sum(_COSTS.get(node.op, 1) for node in walk([root]))
-
-
 def _is_key(node: Node) -> bool:
     return any((arg.op, arg.attr) == ("state", Cell("episodes", 0)) for arg in node.args[0].args)
 
 
 def _lay_out(game: Game, cells: Mapping[Cell, tuple[Kind, Interval]], step: Pass, word_bits: int) -> Layout:
-    """Cells that a step writes, only reads, or never touches do not share words."""
+    """Cells that are hoisted, or that a step writes, only reads or never touches, do not share words."""
     layout = Layout(lanes=0)
     written = step.update.changed()
     read = {node.attr for node in walk(step.roots()) if node.op == "state"}
     scalars = {cell: value for cell, value in cells.items() if cell.position >= 0}
-    layout.pack("hot", {cell: value for cell, value in scalars.items() if cell in written}, word_bits)
-    layout.pack("hot", {cell: value for cell, value in scalars.items() if cell in read - written.keys()}, word_bits)
-    layout.pack("cold", {cell: value for cell, value in scalars.items() if cell not in layout.slots}, word_bits)
+    hoisted = {cell for cell in scalars if cell.field == HOISTED}
+    for bank, group in (("hot", written), ("hot", hoisted), ("hot", read), ("cold", scalars)):
+        unplaced = {cell: value for cell, value in scalars.items() if cell in group and cell not in layout.slots}
+        layout.pack(bank, unplaced, word_bits)
     for field, spec in game.fields.items():
         if spec.size > MAX_SCALAR_FIELD:
             layout.arrays[field] = Array(

@@ -85,9 +85,9 @@ def division_as_products(build: Builder, node: Node) -> Node | None:
 
 def table_in_a_word(build: Builder, node: Node) -> Node | None:
     """A small table of small integers, as a shift of one constant."""
-    if node.op != "lookup" or is_float(node.kind):
+    if node.op != "lookup" or is_float(node.kind) or len(node.attr) > 31:
         return None
-    values = node.attr.values.astype(np.int64).tolist()[:33]
+    values = node.attr.values.astype(np.int64).tolist()
     bits = (max(values) - min(values)).bit_length()
     if len(node.attr) * bits > 31:
         return None

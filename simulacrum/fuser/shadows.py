@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulacrum.errors import RowsInteract
 from simulacrum.fuser.ir import KINDS, Kind, dtype_interval, is_float
-from simulacrum.fuser.origins import current_line, refusal
+from simulacrum.fuser.origins import current_line, is_rules_own_choice, refusal
 from simulacrum.fuser.tape import MAX_ELEMENTS, TAGS, Cells, Tape, too_large
 
 
@@ -52,6 +53,7 @@ class Shadows:
         self.tape = tape
         self._by_storage: dict[int, Shadow] = {}
         self.faults: list[tuple[Cells, Exception]] = []
+        self.conditions: list[tuple[Cells, str]] = []
 
     def find(self, tensor: Any) -> Shadow | None:
         if not isinstance(tensor, Tensor):
@@ -77,7 +79,8 @@ class Shadows:
             raise refusal(
                 "this uses a row's number as data, so an instance would depend on its place in the batch. "
                 "Draw per-row values from self.keys or self.seeds, and use torch.arange(self.n) only as a "
-                f"first index, as in grid[rows, y, x] (the numbers come from {shadow.numbering})"
+                f"first index, as in grid[rows, y, x] (the numbers come from {shadow.numbering})",
+                kind=RowsInteract,
             )
         return tensor.detach().numpy()
 
@@ -119,6 +122,12 @@ class Shadows:
             happened = happened & selection[(slice(None), *[None] * (len(happened.shape) - 1))]
         self.faults.append((happened, error(f"{current_line()}: {what}")))
 
+    def condition(self, truth: Cells) -> Cells:
+        """Note a comparison that the rules make, for `validate` to see both ways."""
+        if is_rules_own_choice():
+            self.conditions.append((truth, current_line()))
+        return truth
+
     def expire(self, name_of: Callable[[Shadow], str]) -> None:
         """Mark what the last call computed, so that any later use of it shows up as hidden state."""
         unnamed = self.tape.input("hidden", "int", "", (), None).handles
@@ -136,5 +145,6 @@ class Shadows:
     def _window(self, tensor: Tensor) -> np.ndarray:
         handles = self.of(tensor).handles
         assert handles is not None
-        strides = [stride * handles.itemsize for stride in tensor.stride()]
-        return np.lib.stride_tricks.as_strided(handles[tensor.storage_offset() :], tensor.shape, strides)
+        size = handles.itemsize
+        strides = [stride * size for stride in tensor.stride()]
+        return np.ndarray(tensor.shape, handles.dtype, handles, int(tensor.storage_offset()) * size, strides)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from simulacrum.errors import RowsInteract
 from simulacrum.fuser.ir import COMPARISONS, MAX_SCALAR_FIELD, NUMPY_TYPES, Kind, Table, is_float
 from simulacrum.fuser.origins import current_line, refusal
 
@@ -29,6 +30,7 @@ class Entry:
     | hidden | something left over from an earlier call, which `attr` names |
     | lookup, gather | `source[operands[0], the value of operands[1]]`, from a `Table` or from ids |
     | reduce | each row of `source`, folded with the operation `attr` |
+    | scan | the running sums of each row of `source` |
     """
 
     op: str
@@ -42,14 +44,15 @@ class Entry:
 
 
 def distinct(columns: Sequence[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray]:
-    """The distinct tuples among equal-length columns, in sorted order, and which one each position has."""
-    order = np.lexsort(columns[::-1])
-    ordered = [column[order] for column in columns]
+    """The distinct tuples among equal-length columns, in order of first appearance, and which each position has."""
+    order = np.lexsort(columns)
     fresh = np.ones(len(order), bool)
-    fresh[1:] = np.logical_or.reduce([column[1:] != column[:-1] for column in ordered])
+    fresh[1:] = np.logical_or.reduce([column[order[1:]] != column[order[:-1]] for column in columns])
+    firsts = order[fresh]
+    ranked = np.sort(firsts)
     which = np.empty(len(order), np.int64)
-    which[order] = np.cumsum(fresh) - 1
-    return [column[fresh] for column in ordered], which
+    which[order] = np.searchsorted(ranked, firsts)[np.cumsum(fresh) - 1]
+    return [column[ranked] for column in columns], which
 
 
 def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -95,6 +98,9 @@ class Tape:
     def const(self, values: Any, kind: Kind) -> "Cells":
         with np.errstate(over="ignore"):
             values = np.asarray(values).astype(NUMPY_TYPES[kind])
+        if values.ndim == 0:
+            start = self.record(Entry("const", kind, 1, Table(values)))
+            return Cells(self, np.asarray(start * TAGS), kind)
         bits, which = np.unique(values.reshape(-1).view(f"u{values.itemsize}"), return_inverse=True)
         start = self.record(Entry("const", kind, len(bits), Table(bits.view(values.dtype))))
         return Cells(self, ((start + which) * TAGS).reshape(values.shape), kind)
@@ -125,6 +131,14 @@ class Tape:
         start = self.record(Entry("reduce", terms.kind, len(rows), op, source=rows))
         return Cells(self, np.asarray((start + which.reshape(tags.shape)) * TAGS + tags), terms.kind)
 
+    def running_sums(self, terms: "Cells") -> "Cells":
+        """Of integers, along a long last axis."""
+        tags, count = self.common_tags(terms.handles), terms.shape[-1]
+        rows, which = distinct_rows(terms.handles.reshape(-1, count) // TAGS)
+        start = self.record(Entry("scan", "int", rows.size, count, source=rows))
+        ids = start + which.reshape(*tags.shape, 1) * count + np.arange(count)
+        return Cells(self, ids * TAGS + np.asarray(tags)[..., None], "int")
+
     def gather(self, source: "Cells | np.ndarray", kind: Kind, rows: np.ndarray, columns: "Cells") -> "Cells":
         """`source[rows, columns]`, where only the columns depend on state."""
         used, rows = np.unique(rows, return_inverse=True)
@@ -154,6 +168,7 @@ class Tape:
             "this mixes instances: one row's result depends on another row. Reduce, index and roll along the "
             "other axes only, and lift a [N] tensor with x[:, None] before it meets [N, K]",
             self.suspect or line,
+            RowsInteract,
         )
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.errors import HiddenState
+from simulacrum.errors import HiddenState, RowsInteract
 from simulacrum.fuser import origins, python_state
 from simulacrum.fuser.builder import Builder
-from simulacrum.fuser.ir import MAX_SCALAR_FIELD, Node, Program, Routine, walk
+from simulacrum.fuser.ir import MAX_SCALAR_FIELD, Condition, Node, Program, Routine, walk
 from simulacrum.fuser.lower import Lowering, scalar_cells
 from simulacrum.fuser.origins import refusal
 from simulacrum.fuser.shadows import Shadows, kind_of
@@ -40,9 +40,13 @@ class Recording:
     state: dict[str, np.ndarray]
     outputs: list[np.ndarray]
     faults: list[tuple[np.ndarray, Exception]]
+    conditions: list[tuple[np.ndarray, str]]
 
     def arrays(self) -> list[np.ndarray]:
         return [*self.state.values(), *self.outputs, *(ids for ids, _ in self.faults)]
+
+    def same_ids(self, other: "Recording") -> bool:
+        return [ids.tobytes() for ids in self.arrays()] == [ids.tobytes() for ids in other.arrays()]
 
 
 def trace(game: Game, build: Builder) -> Program:
@@ -51,12 +55,13 @@ def trace(game: Game, build: Builder) -> Program:
     with torch.inference_mode(False), _deep_recursion():
         # The first probe cannot tell row numbers from other ranges, so the second's errors are the better ones.
         try:
-            first: Any = _Probe(game, tape, _FIRST_PROBE, lengths).run()
+            first: Any = _Probe(game, tape, _FIRST_PROBE, lengths).run(("step", "reset", "observe"))
         except (ValueError, RuntimeError, IndexError) as error:
             first = error
         size = next((size for size in _SECOND_PROBES if size not in lengths), _SECOND_PROBES[-1])
         probe = _Probe(game, tape, size, None)
-        second = probe.run()
+        # Calls before and after a reset, so that anything carried from one to the next shows.
+        second = probe.run(("step", "observe", "step", "reset", "observe", "step"))
         if isinstance(first, Exception):
             raise first
 
@@ -68,7 +73,7 @@ def trace(game: Game, build: Builder) -> Program:
         for phase, calls in second.items():
             line = origins.line_of_hook(game.rules, _HOOKS[phase])
             for other, reason in ((calls[0], _VARIES), (first[phase][-1], _SIZE_DEPENDENT)):
-                if _lower(lowering, other, faults) != routines[phase]:
+                if not other.same_ids(calls[-1]) and _lower(lowering, other, faults) != routines[phase]:
                     raise refusal(reason, _first_divergence(tape, other.arrays(), calls[-1].arrays()) or line)
 
     observe = routines["observe"]
@@ -82,12 +87,9 @@ def trace(game: Game, build: Builder) -> Program:
                 "the rules may not change self.seeds or self.episodes",
                 origins.line_of_hook(game.rules, _HOOKS[phase]),
             )
+    view = Routine(outputs=observe.outputs, faults=observe.faults)
     program = Program(
-        routines["first"],
-        routines["reset"],
-        routines["step"],
-        Routine({}, {}, observe.outputs, observe.faults),
-        faults,
+        routines["first"], routines["reset"], routines["step"], view, faults, lambda: _conditions(lowering, second)
     )
     roots = [root for routine in (program.reset, program.step, program.observe) for root in routine.roots()]
     if sum(not node.is_const for node in walk(roots)) > MAX_OPERATIONS:
@@ -151,6 +153,22 @@ def _lower(lowering: Lowering, recording: Recording, known_faults: list[Exceptio
     )
 
 
+def _conditions(lowering: Lowering, recordings: dict[str, list[Recording]]) -> list[Condition]:
+    conditions = []
+    with _deep_recursion():
+        for hook in ("reset", "step", "observe"):
+            for ids, line in recordings[hook][-1].conditions:
+                large = len(ids) > MAX_SCALAR_FIELD
+                with suppress(HiddenState):  # It is in code whose result a reset discards.
+                    truths = (
+                        [lowering.fold(op, ids) for op in ("or", "and")]
+                        if large
+                        else map(lowering.scalar, ids.tolist())
+                    )
+                    conditions.append(Condition(hook, line, list(truths), large))
+    return conditions
+
+
 def _first_divergence(tape: Tape, left: Sequence[np.ndarray], right: Sequence[np.ndarray]) -> str:
     """The line at which two computations that should be the same first part ways."""
     pairs = [(int(a), int(b)) for x, y in zip(left, right, strict=False) for a, b in zip(x, y, strict=False) if a != b]
@@ -173,8 +191,7 @@ class _Probe:
         self.tracer = Tracer(self.shadows, n, other_lengths)
         self.python_change = ""
 
-    def run(self) -> dict[str, list[Recording]]:
-        """Steps before and after a reset, so that anything carried between calls shows."""
+    def run(self, phases: Sequence[str]) -> dict[str, list[Recording]]:
         game = self.game
         self.tracer.may_draw = True  # Tables may be drawn once; the two probes must then agree on them.
         with self.tracer:
@@ -183,7 +200,7 @@ class _Probe:
         recordings["first"].append(self._call("first", ["seeds", "episodes", *game.row_tunables], self._start))
         self.tracer.may_draw = False
         after_steps = []
-        for phase in ("step", "observe", "step", "reset", "observe", "reset", "step"):
+        for phase in phases:
             hook = {"step": self._play, "reset": self._start, "observe": self._observe}[phase]
             recordings[phase].append(self._call(phase, list(game.fields), hook))
             if phase == "step":
@@ -215,7 +232,7 @@ class _Probe:
         game, shadows, rules = self.game, self.shadows, self.runner.rules
         line = origins.line_of_hook(game.rules, _HOOKS[phase])
         self._expire()
-        self.tape.suspect, shadows.faults = "", []
+        self.tape.suspect, shadows.faults, shadows.conditions = "", [], []
         inputs = {name: self._input("state", name, *game.fields[name], self.n) for name in fields}
         shared = {name: self._input("shared", name, x.shape, x.dtype, None) for name, x in game.shared.items()}
         self.runner.bind(inputs | shared)
@@ -241,6 +258,7 @@ class _Probe:
             {name: self._row(getattr(rules, name), line) for name in game.fields},
             [self._row(tensor, line) for tensor in outputs],
             [(self._fault_ids(happened, line), error) for happened, error in shadows.faults],
+            [(np.unique(truth.handles // TAGS), origin) for truth, origin in shadows.conditions],
         )
 
     def _expire(self) -> None:
@@ -259,27 +277,30 @@ class _Probe:
             raise refusal("an empty state field or output cannot be fused. Leave it out", line)
         shadow = self.shadows.find(tensor)
         if shadow is not None and shadow.numbering:
-            raise refusal(_ROW_NUMBER, shadow.numbering)
+            raise _uneven_rows(shadow.numbering)
         ids, tags = np.divmod(self.shadows.read(tensor).handles.reshape(self.n, -1), TAGS)
         if ((tags != 0) & (tags != np.arange(1, self.n + 1)[:, None])).any():
             raise self.tape.mixing(line)
         for other in ids[1:]:
             if (other != ids[0]).any():
-                raise refusal(_ROW_NUMBER, self.tape.suspect or _first_divergence(self.tape, [ids[0]], [other]) or line)
+                raise _uneven_rows(self.tape.suspect or _first_divergence(self.tape, [ids[0]], [other]) or line)
         return ids[0]
 
     def _fault_ids(self, happened: Cells, line: str) -> np.ndarray:
         ids, tags = np.divmod(happened.handles.ravel(), TAGS)
         by_row = [np.unique(ids[(tags == 0) | (tags == row + 1)]) for row in range(self.n)]
         if not all(np.array_equal(by_row[0], other) for other in by_row):
-            raise refusal(_ROW_NUMBER, self.tape.suspect or line)
+            raise _uneven_rows(self.tape.suspect or line)
         return by_row[0]
 
 
-_ROW_NUMBER = (
-    "this treats rows differently, so an instance would depend on its row's number. Draw per-row values from "
-    "self.keys or self.seeds, or list them in tunable_tensors()"
-)
+def _uneven_rows(line: str) -> Exception:
+    return refusal(
+        "this treats rows differently, so an instance would depend on its row's number. Draw per-row values from "
+        "self.keys or self.seeds, or list them in tunable_tensors()",
+        line,
+        RowsInteract,
+    )
 
 
 def _nested(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from simulacrum.fuser import aten, origins
 from simulacrum.fuser.aten import OPERATORS, Call
 from simulacrum.fuser.indexing import INDEXERS, join_selection, select_by
+from simulacrum.fuser.ir import COMPARISONS
 from simulacrum.fuser.origins import current_line, refusal
 from simulacrum.fuser.shadows import Shadows, cast, kind_of
 from simulacrum.fuser.tape import TAGS, Cells
@@ -102,7 +103,7 @@ class Tracer(TorchDispatchMode):
         if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
             if func is torch.ops.aten.view.dtype and shadows.is_traced(args[0]) and args[1] != args[0].dtype:
                 return shadows.tensor(aten.reinterpret(call, *args), args[1])
-            return self._watch_rows(func(*args, **kwargs), inputs)
+            return self._watch_rows(func(*args, **kwargs))
 
         for tensor in inputs:
             join_selection(call, shadows.selection(tensor))
@@ -117,7 +118,9 @@ class Tracer(TorchDispatchMode):
         elif name == "nonzero" or (name == "index" and self._only_masks_are_traced(args)):
             result = self._pick_constants(call, func, args)
         else:
-            result = self._watch_rows(self._record(call, func, args, kwargs, in_place), inputs)
+            result = self._record(call, func, args, kwargs, in_place)
+            if torch.Tag.pointwise not in func.tags:
+                self._watch_rows(result)
         for tensor in _tensors(result):
             if call.selection is not None:
                 shadows.of(tensor).selection = call.selection
@@ -147,6 +150,9 @@ class Tracer(TorchDispatchMode):
         call.dtype = targets[0].dtype
         row = OPERATORS.get(call.name)
         made = row(call, *args, **options) if row else self._move(call, func, args, options)
+        tests_for_nan = call.name == "ne" and args[0] is args[1]
+        if call.name in (*COMPARISONS, "gt", "ge", "any", "all") and not tests_for_nan:
+            shadows.condition(made)
         for target, cells in zip(targets, made if isinstance(made, tuple) else (made,), strict=True):
             narrowed = cells.kind == "int" and call.dtype != target.dtype
             shadows.write(
@@ -167,20 +173,20 @@ class Tracer(TorchDispatchMode):
         return padding.arranged(np.where(moved == 0, padding.handles, moved))
 
     def _only_masks_are_traced(self, args: Any) -> bool:
-        """Row numbers picked by a mask must stay known, to be fit for indexing."""
-        shadow = self.shadows.find(args[0])
+        """Constants picked by a mask stay known, so that row numbers are still fit for indexing."""
         traced = [index for index in args[1] if self.shadows.is_traced(index)]
-        return bool(shadow and shadow.only_numbers) and all(index.dtype == torch.bool for index in traced)
+        return not self.shadows.is_traced(args[0]) and all(index.dtype == torch.bool for index in traced)
 
     def _pick_constants(self, call: Call, func: Any, args: Any) -> Tensor:
         if call.name == "nonzero":
             result = torch.from_numpy(select_by(call, args[0])).clone()
-        else:
-            for index in filter(self.shadows.is_traced, args[1]):
-                select_by(call, index)
-            result = func(args[0], [torch.ones_like(x) if self.shadows.is_traced(x) else x for x in args[1]])
-        shadow = self.shadows.of(result)
-        shadow.numbering, shadow.only_numbers = current_line(), True
+            shadow = self.shadows.of(result)
+            shadow.numbering, shadow.only_numbers = current_line(), True
+            return result
+        for index in filter(self.shadows.is_traced, args[1]):
+            select_by(call, index)
+        result = func(args[0], [torch.ones_like(x) if self.shadows.is_traced(x) else x for x in args[1]])
+        self._pass_on_numbering("index", args, list(_tensors(args)), result)
         return result
 
     def _pass_on_numbering(self, name: str, args: Any, inputs: Sequence[Tensor], result: Any) -> None:
@@ -198,7 +204,7 @@ class Tracer(TorchDispatchMode):
                     shadow.numbering = source.numbering
                     shadow.only_numbers = source.only_numbers and name in _KEEP_NUMBERS
 
-    def _watch_rows(self, result: Any, inputs: Sequence[Tensor]) -> Any:
+    def _watch_rows(self, result: Any) -> Any:
         """Note the first line that takes rows out of order, since the mixing itself shows only later."""
         tape = self.shadows.tape
         if not tape.suspect and any(self.shadows.is_traced(x) and not self._in_order(x) for x in _tensors(result)):

@@ -1,0 +1,65 @@
+"""Cartpole, as `docs/games/cartpole.md` describes it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from simulacrum import rng
+from simulacrum.batched import BatchedEnv
+from simulacrum.settings import positive_number, real_number
+
+X_LIMIT = 2.4
+THETA_LIMIT = 12 * 2 * math.pi / 360
+
+
+class Cartpole(BatchedEnv):
+    max_steps = 500
+
+    def __init__(
+        self,
+        n: int,
+        *,
+        gravity: float = 9.8,
+        cart_mass: float = 1.0,
+        pole_mass: float = 0.1,
+        half_length: float = 0.5,
+        force: float = 10.0,
+        dt: float = 0.02,
+        **base: Any,
+    ) -> None:
+        super().__init__(n, **base)
+        self.gravity = real_number(gravity, "gravity")
+        self.pole_mass = positive_number(pole_mass, "pole_mass")
+        self.total_mass = positive_number(cart_mass, "cart_mass") + self.pole_mass
+        self.half_length = positive_number(half_length, "half_length")
+        self.force = real_number(force, "force")
+        self.dt = real_number(dt, "dt")
+        high = np.array([2 * X_LIMIT, np.inf, 2 * THETA_LIMIT, np.inf], np.float32)
+        self.action_space, self.observation_space = spaces.Discrete(2), spaces.Box(-high, high)
+        self.x, self.x_dot, self.theta, self.theta_dot = self.t.new_zeros((4, n), dtype=torch.float32)
+
+    def _reset_instances(self, mask: Tensor) -> None:
+        for k, (name, old) in enumerate(self.state_tensors().items()):
+            setattr(self, name, torch.where(mask, (rng.draw_uniform32_torch(self.keys, 0, 0, k) - 0.5) * 0.1, old))
+
+    def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        moment, mass = self.pole_mass * self.half_length, self.total_mass
+        force = torch.where(actions == 1, torch.full_like(self.x, self.force), -self.force)
+        sin, cos = self.theta.sin(), self.theta.cos()
+        push = (force + moment * self.theta_dot**2 * sin) * (1 / mass)
+        theta_acc = (self.gravity * sin - cos * push) / (self.half_length * 4 / 3 - moment / mass * cos**2)
+        x_acc = push - moment / mass * theta_acc * cos
+
+        self.x, self.x_dot = self.x + self.dt * self.x_dot, self.x_dot + self.dt * x_acc
+        self.theta, self.theta_dot = self.theta + self.dt * self.theta_dot, self.theta_dot + self.dt * theta_acc
+        return torch.ones_like(self.x), (self.x.abs() > X_LIMIT) | (self.theta.abs() > THETA_LIMIT)
+
+    def observe(self) -> Tensor:
+        return torch.stack([self.x, self.x_dot, self.theta, self.theta_dot], -1)
+
+    def state_tensors(self) -> dict[str, Tensor]:
+        return {"x": self.x, "x_dot": self.x_dot, "theta": self.theta, "theta_dot": self.theta_dot}
