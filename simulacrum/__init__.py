@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from simulacrum.factory import make
     from simulacrum.outputs import Step
     from simulacrum.scalar import ReferenceEnv
+    from simulacrum.validation import ValidationError, validate
 
 __all__ = [
     "BatchedEnv",
@@ -28,10 +29,12 @@ __all__ = [
     "KernelMismatch",
     "ReferenceEnv",
     "Step",
+    "ValidationError",
     "invariant",
     "make",
     "math",
     "rng",
+    "validate",
 ]
 
 _HOMES = {
@@ -44,6 +47,8 @@ _HOMES = {
     "Step": "outputs",
     "invariant": "batched",
     "make": "factory",
+    "validate": "validation",
+    "ValidationError": "validation",
 }
 
 

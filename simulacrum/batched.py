@@ -76,6 +76,10 @@ class BatchedEnv(ABC):
         """Attributes that `Env.tune` may change during a run, by name: [N, ...] for one value a row."""
         return {}
 
+    def scripted_policies(self) -> dict[str, Callable[[Any], Tensor]]:
+        """Players by name, each from a batch of observations to actions. `validate` uses them to reach goals."""
+        return {}
+
     @classmethod
     def invariants(cls) -> dict[str, Callable[[Any], Tensor]]:
         members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}

@@ -89,8 +89,7 @@ class Env:
     @property
     def bytes_per_step(self) -> int:
         """What one row's step reads and writes, resets aside. Memory bandwidth over this is the speed limit."""
-        game = self._game
-        return game.actions.low.nbytes + self._backend.state_traffic() + sum(spec.nbytes for spec in game.outputs)
+        return self._game.bytes_per_step(self._backend.state_traffic())
 
     @property
     def single_action_space(self) -> Space:

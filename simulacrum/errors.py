@@ -15,6 +15,8 @@ class KernelMismatch(RuntimeError):
 class InvariantViolation(AssertionError):
     """An `@invariant` was false for some row."""
 
+    row = 0
+
 
 class HiddenState(FusionError):
     """The rules remember something that `state_tensors` does not list, so it cannot be saved either."""

@@ -74,6 +74,9 @@ class Game:
         middle = ["reward", "terminated", "truncated", *(f"info[{name!r}]" for name in self.extras)]
         return [*(f"obs{part}" for part in parts), *middle, *(f"final_obs{part}" for part in parts)]
 
+    def bytes_per_step(self, state_traffic: int) -> int:
+        return self.actions.low.nbytes + state_traffic + sum(spec.nbytes for spec in self.outputs)
+
     def build(self, n: int, device: torch.device = CPU) -> BatchedEnv:
         with running_rules():
             params = {name: _own_copy(value, device) for name, value in self.params.items()}

@@ -34,7 +34,7 @@ GAMES = {
 def load(path: str) -> Any:
     """The object that `module:name` or `file.py:name` names."""
     source, _, name = path.rpartition(":")
-    module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    module = import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     if not hasattr(module, name):
         raise ValueError(f"{source} defines no {name!r}")
     return getattr(module, name)
@@ -53,7 +53,7 @@ def entry_of(rules: type) -> Entry | None:
     return next((e for e in GAMES.values() if e.rules == f"{rules.__module__}:{rules.__qualname__}"), None)
 
 
-def _import_file(path: Path) -> Any:
+def import_file(path: Path) -> Any:
     """Runs the file's current text, with its folder on the path so that it can import its neighbours."""
     path = path.expanduser().resolve()
     if not path.is_file():

@@ -64,3 +64,31 @@ def test_settings_are_data():
     assert options == {"gains": [0.5, 1], "on": True, "name": "__import__('os').getpid()"}
     with pytest.raises(ValueError, match="NAME=VALUE"):
         make_options(["grid"])
+
+
+def test_kernel_prints_source_and_sizes():
+    result = as_json("kernel", "forager")
+    compile(result["source"], "kernel", "exec")
+    assert "def step(" in result["source"] and "# forager.py, line" in result["source"]
+    assert (result["state_bytes"], result["bytes_per_step"]) == (40, 90)
+    assert "define i64 @step" in command("kernel", "cartpole", "--backend", "simd")
+
+
+def test_a_new_game_validates_fuses_and_trains(tmp_path):
+    env = as_json("new", tmp_path / "ice-walk")["env"]
+    assert env.endswith("rules.py:IceWalk")
+    assert "2 passed" in run_python("-m", "pytest", "-q", "ice-walk", cwd=tmp_path).stdout
+    assert as_json("validate", env, "--backend", "simd")["ok"]
+    result = as_json("train", env, "--steps", 300_000, "--num-envs", 256)
+    assert result["backend"] == "simd" and result["mean_return"] > 0.6
+
+
+def test_new_never_overwrites(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "rules.py").write_text("precious")
+    with pytest.raises(FileExistsError):
+        command("new", tmp_path / "mine")
+    with pytest.raises(ValueError, match="starts with a letter"):
+        command("new", tmp_path / "2; import os")
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["precious"]
+    assert len(list(tmp_path.iterdir())) == 1

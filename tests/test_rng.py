@@ -75,3 +75,40 @@ def test_bad_arguments():
         rng.draw_bits_torch(word(0), torch.zeros(1), 0)
     with pytest.raises(TypeError):
         rng.draw_bits(0, 0.5, 0)
+
+
+KEYS = rng.episode_key_torch(torch.arange(20_000), 0)
+
+
+@pytest.mark.parametrize("name", ["draw_normal", "draw_normal32"])
+def test_normal(name, monkeypatch):
+    scalar, batched = getattr(rng, name), getattr(rng, f"{name}_torch")
+    values = batched(KEYS, 3, 1)
+    assert values[:200].tolist() == [scalar(key, 3, 1) for key in KEYS[:200].tolist()]
+    assert (
+        abs(values.mean()) < 0.03
+        and abs(values.std() - 1) < 0.03
+        and abs((values > 1.96).float().mean() - 0.025) < 0.005
+    )
+    for bits in (0, 2**64 - 1):
+        monkeypatch.setattr(rng, "draw_bits", lambda *words, bits=bits: bits)
+        assert abs(scalar(0, 0, 0)) < 6.7
+
+
+def test_categorical():
+    weights = [0, 1, 0, 3, 0]
+    choices = rng.draw_categorical_torch(KEYS, 0, 1, torch.tensor(weights))
+    assert choices[:200].tolist() == [rng.draw_categorical(key, 0, 1, weights) for key in KEYS[:200].tolist()]
+    assert choices.unique().tolist() == [1, 3] and abs((choices == 3).float().mean() - 0.75) < 0.01
+    for bad in ([0.0, 0.0], [2.0, -1.0], [1.0, float("nan")], [1.0, float("inf")]):
+        for draw, key in ((rng.draw_categorical, 0), (rng.draw_categorical_torch, KEYS)):
+            with pytest.raises(IndexError):
+                draw(key, 0, 1, bad)
+
+
+def test_permutation():
+    orders = rng.draw_permutation_torch(KEYS, KEYS % 5, 1, 4, index=2)
+    assert orders[:200].tolist() == [rng.draw_permutation(key, key % 5, 1, 4, index=2) for key in KEYS[:200].tolist()]
+    distinct, counts = orders.unique(dim=0, return_counts=True)
+    assert len(distinct) == 24 and (distinct.sort().values == torch.arange(4)).all()
+    assert 730 < counts.min() <= counts.max() < 940

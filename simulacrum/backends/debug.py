@@ -36,7 +36,9 @@ def check_invariants(backend: EagerBackend, failures_dir: str | Path | None = No
             path = Path(failures_dir, f"{stem}.json")
             write_atomically(path, json.dumps({"invariant": name, "row": row, "state": state}).encode())
             message += f"; its state is in {path}"
-        raise InvariantViolation(message)
+        violation = InvariantViolation(message)
+        violation.row = row
+        raise violation
 
 
 class DebugBackend(Backend):

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from simulacrum.cli import bench, train
+from simulacrum.cli import bench, kernel, new, train, validate
 from simulacrum.cli.common import explain
 
 app = typer.Typer(
@@ -13,8 +13,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(train.train)
-app.command()(bench.bench)
+for command in (train.train, bench.bench, validate.validate, new.new, kernel.kernel):
+    app.command()(command)
 
 
 def main() -> None:

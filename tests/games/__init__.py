@@ -1,0 +1,9 @@
+"""Games as users write them. All but `coins` were written from the docs alone, and are fused unchanged."""
+
+from .keys_and_doors import KeysAndDoors
+from .lander import Lander
+from .merge import Merge
+from .snake import Snake
+from .tag import Tag
+
+USER_GAMES = (KeysAndDoors, Lander, Merge, Snake, Tag)

@@ -1,0 +1,46 @@
+"""`simulacrum kernel`."""
+
+from typing import Annotated
+
+import typer
+
+from simulacrum.cli.common import AsJson, EnvName, Settings, make_options, print_json
+
+
+def kernel(
+    env: EnvName,
+    backend: Annotated[str, typer.Option(help="triton for Triton source, or simd for LLVM IR.")] = "triton",
+    num_envs: Annotated[int, typer.Option(min=1, help="The batch size that the kernel is shaped for.")] = 2**20,
+    assembly: Annotated[bool, typer.Option("--assembly", help="With simd, print this CPU's machine code.")] = False,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the kernel generated from the torch rules, with the bytes that it keeps and moves. Needs no GPU."""
+    options = make_options(settings)
+    if backend not in ("triton", "simd") or (assembly and backend != "simd"):
+        raise ValueError("--backend must be triton or simd, and --assembly needs simd")
+    from simulacrum.backends.fused import Fusion
+    from simulacrum.backends.simd import SimdKernel
+    from simulacrum.factory import describe
+    from simulacrum.kernels import generate, simd
+
+    game = describe(env, num_envs, options.pop("action_space", None), options.pop("max_steps", None), options)
+    if backend == "triton":
+        plan = Fusion(game).plan(generate.TARGET, {})
+        source, comment = generate.generate(plan, generate.default_tuning(plan, num_envs)).source, "#"
+    else:
+        built = SimdKernel(Fusion(game), {})
+        plan, comment = built.plan, "#" if assembly else ";"
+        source = simd.compile_object(built.source, built.machine, assembly=True) if assembly else built.source
+    figures = {
+        "state_bytes": plan.layout.bytes_per_row,
+        "bytes_per_step": game.bytes_per_step(plan.layout.traffic),
+        "operations": plan.operations,
+    }
+    print(source)
+    print(
+        f"{comment} One instance: {figures['state_bytes']:,} bytes of state; a step moves {figures['bytes_per_step']:,} bytes"
+    )
+    print(f"{comment} (actions, state and outputs; resets aside) in {figures['operations']:,} operations.")
+    if as_json:
+        print_json({"env": env, "backend": backend, **figures, "source": source})

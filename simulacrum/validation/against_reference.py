@@ -1,0 +1,105 @@
+"""Plays a scenario's rows, one at a time, on the scalar reference."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from simulacrum import math, registry
+from simulacrum.compare import Difference, first_difference
+from simulacrum.game import Game
+from simulacrum.scalar import ReferenceEnv
+from simulacrum.validation.scenarios import Scenario
+
+_BOOKKEEPING = ("seeds", "episodes")
+
+
+def find_reference(rules: type, given: Any) -> type[ReferenceEnv] | None:
+    """The one given, a built-in game's own, or the only one in the rules' file or in a reference.py beside it."""
+    entry = registry.entry_of(rules)
+    if given is not None or entry:
+        found = registry.load(given) if isinstance(given, str) else given or registry.load(entry.reference)  # type: ignore[union-attr]
+        if not (isinstance(found, type) and issubclass(found, ReferenceEnv)):
+            raise TypeError(f"a reference must be a ReferenceEnv subclass or 'file.py:Class', got {given!r}")
+        return found
+    module = inspect.getmodule(rules)
+    beside = Path(getattr(module, "__file__", None) or "?/?").with_name("reference.py")
+    for load in (lambda: module, lambda: beside.is_file() and registry.import_file(beside)):
+        members = getattr(load(), "__dict__", {}).values()
+        classes = {
+            x for x in members if inspect.isclass(x) and issubclass(x, ReferenceEnv) and not inspect.isabstract(x)
+        }
+        if len(classes) > 1:
+            raise ValueError(f"{', '.join(sorted(x.__name__ for x in classes))} could each be the reference: name one")
+        if classes:
+            return classes.pop()
+    return None
+
+
+class Referee:
+    def __init__(self, game: Game, reference: type[ReferenceEnv], max_steps: int | None) -> None:
+        self.game = game
+        self.reference = reference(**game.params)
+        self.max_steps = max_steps or self.reference.max_steps or game.max_steps
+        self.fields = list(self.reference.to_json(self.reference.reset(0, 0)))
+        self.takes_states = set(self.fields) <= game.fields.keys()
+
+    def play(self, scenario: Scenario, row: int) -> None:
+        for step, name, value in self._values(scenario, row):
+            recorded = scenario.states[step] if name.startswith("state.") else scenario.results[step]
+            got = recorded.get(name.removeprefix("state."))
+            if got is None:
+                if name.startswith(("state.", "info.")):
+                    continue
+                raise scenario.mismatch("reference", f"the reference gives {name}, and the rules do not", step, row)
+            if difference := _difference(name, got[row], value):
+                raise scenario.mismatch("reference", "the rules differ from the reference", step, row, difference)
+
+    def _values(self, scenario: Scenario, row: int) -> Iterator[tuple[int, str, Any]]:
+        """Each step's number with the name and value of everything that the contract makes of the reference."""
+        reference, first = self.reference, scenario.states[0]
+        seed, episode, t = (int(first[name][row]) for name in (*_BOOKKEEPING, "t"))
+        state = reference.reset(seed, episode)
+        if scenario.seeds is None:
+            state = reference.state = reference.from_json({name: first[name][row].tolist() for name in self.fields})
+        yield from self._observed(0, state)
+        for step, actions in enumerate(scenario.actions, 1):
+            state, reward, terminated, info = reference.step(self._action(actions[row]))
+            t += 1
+            info = dict(info or {})
+            truncated = bool(info.pop("truncated", False)) or t >= (self.max_steps or t + 1)
+            results = {"terminated": bool(terminated), "truncated": truncated, "reward": reward, "info": info}
+            yield from _flattened(step, {**results, "final_obs": reference.observe(state)})
+            if terminated or truncated:
+                episode, t = episode + 1, 0
+                state = reference.reset(seed, episode)
+            yield from self._observed(step, state)
+
+    def _observed(self, step: int, state: Any) -> Iterator[tuple[int, str, Any]]:
+        return _flattened(step, {"state": self.reference.to_json(state), "obs": self.reference.observe(state)})
+
+    def _action(self, action: torch.Tensor) -> Any:
+        spec = self.game.actions
+        return math.clamp(action.numpy(), spec.low.numpy(), spec.high.numpy()) if spec.continuous else action.tolist()
+
+
+def _flattened(step: int, values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[int, str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(step, value, f"{prefix}{name}.")
+        else:
+            yield step, f"{prefix}{name}", value
+
+
+def _difference(name: str, got: torch.Tensor, value: Any) -> Difference | None:
+    """Python numbers have no dtype, so they must only be the same number. NumPy observations must also match it."""
+    ours, theirs = got.numpy(), np.asarray(value)
+    if not (isinstance(value, np.ndarray) and "obs" in name):
+        common = np.float64 if "f" in (ours.dtype.kind, theirs.dtype.kind) else np.int64
+        ours, theirs = ours.astype(common), theirs.astype(common)
+    if (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes()):
+        return None
+    return first_difference([name], [torch.tensor(ours[None])], [torch.tensor(theirs[None])])

@@ -1,0 +1,97 @@
+"""Runs of the torch rules, recorded whole, for everything else to be compared with."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simulacrum.actions import ActionSpec
+from simulacrum.backends.base import by_row
+from simulacrum.compare import Difference, leaves
+from simulacrum.env import Env
+from simulacrum.validation.report import Failure, Mismatch
+
+Policy = Callable[[Any], Tensor]  # From a batch of observations to actions.
+State = dict[str, Tensor]
+
+
+@dataclass
+class Scenario:
+    """`states[k]` is the `state_dict` before `actions[k]`, and `results[k + 1]` what that step returned."""
+
+    name: str
+    seeds: Tensor | None  # None if the first state was loaded, not reset.
+    states: list[State]
+    actions: list[Tensor]
+    results: list[dict[str, Tensor]]
+
+    @property
+    def n(self) -> int:
+        return len(self.states[0]["t"])
+
+    def mismatch(self, check: str, what: str, step: int, row: int, difference: Difference | None = None) -> Mismatch:
+        before = self.states[max(0, step - 1)]
+        failure = Failure(check, what, self.name, int(before["seeds"][row]), int(before["episodes"][row]), step)
+        if difference:
+            failure.field, _, failure.got, failure.expected = difference
+        if step:
+            rows = {k: v[row] for k, v in before.items() if v.dim() and len(v) == self.n and not k.startswith("_")}
+            failure.state = {k: v.tolist() for k, v in rows.items() if k not in ("seeds", "episodes")}
+            failure.action = self.actions[step - 1][row].tolist()
+        return Mismatch(failure)
+
+
+def mixed_policy(spec: ActionSpec, n: int, generator: torch.Generator) -> Policy:
+    """Rows hold an action for about 1, 4 or 16 steps, or for good: random play alone seldom gets far."""
+    change = torch.tensor([1, 1 / 4, 1 / 16, 0])[torch.arange(n) % 4]
+    held = [sample_with_extremes(spec, n, generator)]
+
+    def act(obs: Any) -> Tensor:
+        fresh = sample_with_extremes(spec, n, generator)
+        held[0] = torch.where(by_row(torch.rand(n, generator=generator) < change, fresh), fresh, held[0])
+        return held[0]
+
+    return act
+
+
+def sample_with_extremes(spec: ActionSpec, n: int, generator: torch.Generator) -> Tensor:
+    """Continuous actions go past their bounds, so that the clipping is tested too."""
+    actions = spec.sample(n, generator)
+    return spec.neutral + (actions - spec.neutral) * 1.25 if spec.continuous else actions
+
+
+def named_results(result: Any) -> dict[str, Tensor]:
+    if isinstance(result, tuple):
+        info = dict(result[4])
+        result = {
+            **dict(zip(("obs", "reward", "terminated", "truncated"), result, strict=False)),
+            "final_obs": info.pop("final_obs"),
+            "info": info,
+        }
+    return leaves(result)
+
+
+def start(env: Env, seeds: Tensor | None, state: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+    if seeds is not None:
+        return named_results({"obs": env.reset(seed=seeds)[0]})
+    assert state is not None
+    env.load_state_dict(state)
+    return named_results({"obs": env.observe()})
+
+
+def record(
+    name: str, env: Env, policy: Policy, steps: int, seeds: Tensor | None, state: State | None = None
+) -> Iterator[Scenario]:
+    """Yields the scenario as it grows, so that a caller can say where an error in the rules came."""
+    scenario = Scenario(name, seeds, [], [], [start(env, seeds, state)])
+    scenario.states.append(env.state_dict())
+    obs = env.observe()
+    for _ in range(steps):
+        scenario.actions.append(policy(obs).clone())
+        yield scenario
+        result = env.step(scenario.actions[-1])
+        obs = result.obs
+        scenario.results.append(named_results(result))
+        scenario.states.append(env.state_dict())

@@ -1,0 +1,261 @@
+"""Finds states that play does not reach, on both sides of each condition in the rules.
+
+States are arrays [N, elements] by field, with the action among them. Candidates are played states with an element
+moved to or next to a constant of the rules or the reference. Only those that the inferred ranges and the
+invariants allow are kept, so a disagreement on one is about the game, not about nonsense.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+
+from simulacrum.backends.fused import Fusion
+from simulacrum.fuser import evaluate, origins, ranges
+from simulacrum.fuser.ir import MAX_SCALAR_FIELD, NUMPY_TYPES, Cell, Node, walk
+from simulacrum.runner import running_rules
+from simulacrum.validation.scenarios import Scenario
+
+ACTION = "<action>"
+Cases = dict[str, np.ndarray]
+
+_ELEMENTS_IN_A_ROUND = 400_000
+_MOST_CANDIDATES = 4096
+_ROUNDS = 6
+_BISECTIONS = 34
+_SWEPT_STEPS = 1024
+_LONGEST_EPISODE = 2**31
+
+
+def join(parts: Sequence[Cases]) -> Cases:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def take(cases: Cases, rows: Any) -> Cases:
+    return {name: values[rows] for name, values in cases.items()}
+
+
+def count(cases: Cases) -> int:
+    return len(cases[ACTION])
+
+
+class Search:
+    def __init__(self, fusion: Fusion, reference: Any, seed: int) -> None:
+        self.game, self.program = fusion.game, fusion.program
+        self.random = np.random.default_rng(seed)
+        self.limits = ranges.infer(self.game, self.program, {}).live
+        self.shared = {name: tensor.numpy().ravel() for name, tensor in self.game.shared.items()}
+        self.conditions = [c for c in self.program.conditions() if not all(truth.is_const for truth in c.truths)]
+        self.truths = list(dict.fromkeys(truth for c in self.conditions for truth in c.truths if not truth.is_const))
+        in_rules = [node.attr for node in walk(self.truths) if node.is_const and node.kind != "bool"]
+        self.constants = np.array(
+            sorted({x for x in (0, 1, *in_rules, *_numbers_in(reference)) if abs(x) < 2**40}), float
+        )
+        self.fields = [name for name in self.game.fields if name not in ("seeds", "episodes", *self.game.row_tunables)]
+        width = sum(spec.size for spec in self.game.fields.values())
+        self.batch = max(64, min(_MOST_CANDIDATES, _ELEMENTS_IN_A_ROUND // width))
+
+    def cases_of(self, scenario: Scenario) -> Cases:
+        steps = list(zip(scenario.states, scenario.actions, strict=False))
+        return join(
+            [{**self._flat(state), ACTION: actions.reshape(scenario.n, -1).numpy()} for state, actions in steps]
+        )
+
+    def tensors(self, cases: Cases) -> dict[str, torch.Tensor]:
+        shapes = {**{name: spec.shape for name, spec in self.game.fields.items()}, ACTION: self.game.actions.shape}
+        return {name: torch.from_numpy(values).reshape(-1, *shapes[name]).clone() for name, values in cases.items()}
+
+    def evaluate(self, nodes: Sequence[Node], cases: Cases) -> np.ndarray:
+        """bool[N, nodes]"""
+        chunks = (take(cases, slice(at, at + self.batch)) for at in range(0, count(cases), self.batch))
+        results = [
+            np.array(evaluate.run(nodes, x, self.shared, x[ACTION]), bool).reshape(len(nodes), count(x)) for x in chunks
+        ]
+        return np.concatenate([np.zeros((len(nodes), 0), bool), *results], 1).T
+
+    def explore(self, played: Cases, most: int) -> Cases:
+        """Each round mutates the played states and those that made a condition go a new way."""
+        parents = take(played, self.random.integers(count(played), size=self.batch))
+        seen = _outcomes(self.evaluate(self.truths, played)).any(0)
+        found, pool = [take(played, slice(0))], [parents]
+        for _ in range(_ROUNDS):
+            candidates = self._allowed(self._mutated(parents))
+            outcomes = _outcomes(self.evaluate(self.truths, candidates))
+            novel = take(
+                candidates, np.unique(outcomes[:, outcomes.any(0) & ~seen].argmax(0)) if count(candidates) else slice(0)
+            )
+            seen |= outcomes.any(0)
+            found.append(novel), pool.append(candidates)  # type: ignore[func-returns-value]
+            lucky = join(found)
+            boosted = take(
+                lucky, self.random.integers(count(lucky), size=self.batch // 4) if count(lucky) else slice(0)
+            )
+            mixed = join([boosted, candidates, pool[0]])
+            parents = take(mixed, self.random.permutation(count(mixed))[: self.batch])
+        everything = join([*pool, *found])
+        essential = join([*found, self._allowed(self._at_boundaries(everything))])
+        filler = join(
+            [
+                self._allowed(self._each_t(pool[0])),
+                take(everything, self.random.permutation(count(everything))[: most // 2]),
+            ]
+        )
+        return take(join([essential, filler]), slice(most))
+
+    def never_seen(self, cases: Cases) -> list[str]:
+        """A reset's conditions are judged by the resets that these states would have next."""
+        table = dict(zip(self.truths, self.evaluate(self.truths, cases).T, strict=True))
+        missing: dict[str, None] = {}
+        for condition in self.conditions:
+            columns = [table[truth] for truth in condition.truths if truth in table]
+            if condition.large:
+                some, every = (table.get(truth, np.array([truth.attr])) for truth in condition.truths)
+                gaps = {"true": int(not some.any()), "false": int(every.all())}
+            else:
+                gaps = {"true": sum(not x.any() for x in columns), "false": sum(bool(x.all()) for x in columns)}
+            for outcome, number in gaps.items():
+                if number:
+                    part = (
+                        "" if condition.large or number == len(columns) else f" for {number} of {len(columns)} elements"
+                    )
+                    missing[str(origins.refusal(f"never {outcome}{part}", condition.line)).replace("\n   ", ":")] = None
+        return list(missing)
+
+    def _flat(self, state: dict[str, torch.Tensor]) -> Cases:
+        return {name: state[name].reshape(len(state["t"]), -1).numpy() for name in self.game.fields}
+
+    def _mutated(self, parents: Cases) -> Cases:
+        random, n = self.random, count(parents)
+        cases = {name: values.copy() for name, values in parents.items()}
+        actions = self.game.actions.sample(n, torch.Generator().manual_seed(int(random.integers(2**31))))
+        fresh = random.random(n) < 0.5
+        cases[ACTION][fresh] = actions.reshape(n, -1).numpy()[fresh]
+        for chance in (1, 0.3):
+            chosen = np.where(random.random(n) < chance, random.integers(len(self.fields), size=n), -1)
+            for number, name in enumerate(self.fields):
+                (rows,) = (chosen == number).nonzero()
+                values = cases[name]
+                columns = random.integers(values.shape[1], size=len(rows))
+                new = self._new_values(name, values[rows, columns], parents, rows)
+                whole = random.random(len(rows)) < 0.1
+                values[rows, columns] = new
+                values[rows[whole]] = new[whole, None]
+        return cases
+
+    def _new_values(self, name: str, old: np.ndarray, parents: Cases, rows: np.ndarray) -> np.ndarray:
+        random, n = self.random, len(old)
+        if old.dtype == bool:
+            return ~old
+        other = parents[random.choice(self.fields)]
+        landmark = np.where(
+            random.random(n) < 0.7,
+            random.choice(self.constants, n) * random.choice([1, 1, -1], n),
+            other[rows, random.integers(other.shape[1], size=n)],  # Brings two things together.
+        )
+        with np.errstate(all="ignore"):
+            if old.dtype.kind == "f":
+                nudged = landmark * (1 + random.choice([0, 1e-6, 1e-3, 0.03], n) * random.normal(size=n))
+                new = np.where(random.random(n) < 0.6, nudged, old * random.normal(1, 2, n) + random.normal(0, 0.01, n))
+                return np.where(np.isfinite(new.astype(old.dtype)), new, old).astype(old.dtype)
+            spans = [span for cell, span in self.limits.items() if cell.field == name]
+            low, high = max(min(spans)[0], -1000), min(max(span[1] for span in spans), 1000)
+            kinds = [
+                landmark.round() + random.integers(-2, 2, n),
+                random.integers(low, max(low, high) + 1, n),
+                old + random.choice([-1, 1], n),
+            ]
+            return np.choose(random.choice(3, n, p=[0.5, 0.3, 0.2]), kinds).astype(np.int64).astype(old.dtype)
+
+    def _each_t(self, parents: Cases) -> Cases:
+        """A time limit that the rules lack leaves no trace in them, so the counter goes everywhere."""
+        near = self.constants.astype(np.int64)[:, None] + np.arange(-2, 1)
+        steps = np.concatenate([np.repeat(np.unique(near), 3), np.arange(_SWEPT_STEPS)])
+        steps = steps[(steps >= 0) & (steps < _LONGEST_EPISODE)]
+        return {**take(parents, self.random.integers(count(parents), size=len(steps))), "t": steps[:, None]}
+
+    def _at_boundaries(self, cases: Cases) -> Cases:
+        """Pairs of states as close as can be, with a condition true in one and false in the other."""
+        table = self.evaluate(self.truths, cases)
+        (flipping,) = (table.any(0) & ~table.all(0)).nonzero()
+        wanted = np.repeat(self.random.permutation(flipping)[:128], 2)
+        inside, outside = (
+            take(cases, np.array([self.random.choice((table[:, at] == side).nonzero()[0]) for at in wanted], int))
+            for side in (True, False)
+        )
+        for _ in range(_BISECTIONS if len(wanted) else 0):
+            middle = {name: self._between(name, inside[name], outside[name]) for name in cases}
+            holds = self.evaluate(self.truths, middle)[np.arange(len(wanted)), wanted, None]
+            inside = {name: np.where(holds, middle[name], inside[name]) for name in cases}
+            outside = {name: np.where(holds, outside[name], middle[name]) for name in cases}
+        return join([inside, outside])
+
+    def _between(self, name: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        either = np.where(self.random.random((len(a), 1)) < 0.5, a, b)
+        if a.dtype.kind == "f":
+            return a / 2 + b / 2
+        if name not in self.fields or a.dtype == bool or a.shape[1] > MAX_SCALAR_FIELD:
+            return either
+        return np.where(abs(a.astype(float) - b) > 1, (a >> 1) + (b >> 1) + ((a | b) & 1), either)
+
+    def _allowed(self, cases: Cases) -> Cases:
+        keep = np.ones(count(cases), bool)
+        for name in self.fields:
+            values = cases[name].astype(NUMPY_TYPES["int"]) if cases[name].dtype.kind != "f" else None
+            for cell in ranges.cells_of(self.game, name) if values is not None else ():
+                assert values is not None
+                part = values if cell.position < 0 else values[:, cell.position, None]
+                keep &= ((part >= self.limits[Cell(name, cell.position)][0]) & (part <= self.limits[cell][1])).all(1)
+        keep &= cases["t"][:, 0] >= 0
+        cases = take(cases, keep)
+        faults = [*self.program.step.faults.values(), *self.program.observe.faults.values()]
+        cases = take(cases, ~self.evaluate(faults, cases).any(1))
+        return take(cases, self._where_it_works(self._invariants_hold, cases))
+
+    def _invariants_hold(self, cases: Cases) -> np.ndarray:
+        """Also that a step from here, and the observation after it, raise nothing."""
+        runner, tensors = self.game.runner(count(cases)), self.tensors(cases)
+        runner.start(torch.ones(count(cases), dtype=torch.bool))
+        actions = tensors.pop(ACTION)
+        runner.bind(tensors)
+        runner.start(torch.zeros(count(cases), dtype=torch.bool))
+        with running_rules():
+            holds = [invariant(runner.rules).clone() for invariant in runner.rules.invariants().values()]
+        runner.play(actions), runner.observe()
+        return np.all([np.ones(count(cases), bool), *(x.numpy() for x in holds)], 0)
+
+    def _where_it_works(self, test: Callable[[Cases], np.ndarray], cases: Cases, splits: int = 6) -> np.ndarray:
+        """A batch that raises is halved, to lose as few good rows as is affordable."""
+        n = count(cases)
+        try:
+            return test(cases) if n else np.zeros(0, bool)
+        except (IndexError, RuntimeError):
+            halves = [take(cases, slice(n // 2)), take(cases, slice(n // 2, n))] if splits else []
+            return np.concatenate([self._where_it_works(test, x, splits - 1) for x in halves] or [np.zeros(n, bool)])
+
+
+def _outcomes(table: np.ndarray) -> np.ndarray:
+    return np.concatenate([table, ~table], 1)
+
+
+def _numbers_in(reference: Any) -> Iterator[float]:
+    """The reference's constants: a bound that the rules have moved or lost is among them."""
+
+    def numbers(value: Any, depth: int = 3) -> Iterator[float]:
+        if isinstance(value, int | float | np.integer | np.floating):
+            yield float(value)
+        elif isinstance(value, CodeType):
+            yield from numbers(value.co_consts, depth)
+        elif inspect.isfunction(value) and depth:
+            named = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
+            yield from numbers([value.__code__, *named], depth)
+        elif isinstance(value, list | tuple) and depth:
+            for item in value[:256]:
+                yield from numbers(item, depth - 1)
+
+    if reference is not None:
+        members = [x for base in type(reference).__mro__ if base.__module__ in sys.modules for x in vars(base).values()]
+        yield from numbers([*vars(reference).values(), *members], 4)
