@@ -57,6 +57,7 @@ class Game:
     ) -> None:
         self.rules = rules
         self.name = rules.__name__
+        self.num_envs = num_envs
         self.params = {name: _own_copy(value) for name, value in params.items()}
         try:
             self._describe(3, action_space, max_steps)

@@ -224,7 +224,7 @@ def test_hidden_state_is_not_saved_in_part():
     with pytest.warns(UserWarning):
         env = simulacrum.make(CASES["unlisted_state"][0], 5)
     env.reset(seed=0)
-    with pytest.raises(RuntimeError, match="cannot be saved whole.*'last'"):
+    with pytest.raises(RuntimeError, match=r"cannot be saved whole.*'last'"):
         env.state_dict()
 
 

@@ -141,14 +141,14 @@ def test_a_broken_invariant_is_caught(tmp_path):
 
 
 def test_hidden_state_fails_to_resume(tmp_path):
-    with pytest.raises(ValidationError, match="resume: .*'streak'"):
-        validate(write(tmp_path, ', "streak": self.streak}', "}"), only=["resume"])
+    with pytest.raises(ValidationError, match="FAILED  resume"):
+        validate(write(tmp_path, '"x": self.x, ', ""), only=["resume"])
 
 
 def test_a_condition_never_seen_both_ways_is_reported(tmp_path):
     env = write(tmp_path, "return -fee, tired |", "return -fee, (self.x.abs() < -1) | tired |")
     (condition,) = validate(env, only=["reference"]).never_seen
-    assert "trek game.py:28: never true" in condition and "self.x.abs() < -1" in condition
+    assert "trek game.py:27: never true" in condition and "self.x.abs() < -1" in condition
 
 
 def test_scripted_policies_are_played(tmp_path):

@@ -42,7 +42,7 @@ class EagerBackend(Backend):
         attributes.update({name: _renewed(value) for name, value in self.newborn.items()})
         self.runner.bind({**self.tunables, "seeds": seeds.clone(), "episodes": torch.full_like(seeds, -1)})
         self.runner.start(torch.ones_like(seeds, dtype=torch.bool))
-        self._settle()
+        self.settle()
         if self.started and self.device.type == "cuda":
             _keep_addresses(before, attributes, self.buffers)
         self.started = True
@@ -50,7 +50,7 @@ class EagerBackend(Backend):
 
     def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
         self.runner.start(mask)
-        self._settle()
+        self.settle()
         self._observe(obs)
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
@@ -83,7 +83,7 @@ class EagerBackend(Backend):
 
     def _play(self, actions: Tensor, results: Sequence[Tensor]) -> None:
         _copy(results, self.runner.play(actions).tensors())
-        self._settle()
+        self.settle()
 
     def _play_good_rows(self, log: FaultLog, actions: Tensor, results: Sequence[Tensor]) -> None:
         if log.alarm_view[0]:
@@ -102,7 +102,7 @@ class EagerBackend(Backend):
         self.inspect()
         _copy(obs, list(self.runner.observe().values()))
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Move whatever the rules rebound into our buffers, so that no two fields share memory."""
         self.game.check_state(self.runner.state())
         ours = {buffer.untyped_storage().data_ptr() for buffer in self.buffers.values()}

@@ -47,10 +47,10 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
     parts = len(game.observation)
     try:
         both("at the first reset", "restart", rng.instance_seed_torch(0, torch.arange(n)), parts)
+        _check_mask_is_respected(rules, generator)
         for step in range(steps):
             if step == steps // 4:
                 mask = torch.rand(n, generator=generator) < 0.5
-                _check_mask_is_respected(rules, mask)
                 both("at a masked reset", "reset", mask, parts)
             if step == steps // 2:
                 compare_state(f"after {step} steps")
@@ -66,10 +66,14 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
         pass
 
 
-def _check_mask_is_respected(rules: EagerBackend, mask: Tensor) -> None:
+def _check_mask_is_respected(rules: EagerBackend, generator: torch.Generator) -> None:
     """A kernel resets only finished rows, which is right only if the rules leave the others alone."""
+    start, mask = rules.read_all(), torch.arange(rules.n) % 2 == 0
+    rules.runner.play(rules.game.actions.sample(rules.n, generator))
+    rules.settle()
     before = rules.read(list(rules.game.fields))
-    rules.reset(mask, rules.empty_observation())
+    rules.runner.start(mask)
+    rules.settle()
     for name, old in before.items():
         kept = torch.where(by_row(mask, old), old, rules.buffers[name])
         if first_difference([name], [kept], [old]):
@@ -77,7 +81,7 @@ def _check_mask_is_respected(rules: EagerBackend, mask: Tensor) -> None:
                 f"_reset_instances changes self.{name} in rows outside its mask. Write torch.where(mask, new, old)",
                 origins.line_of_hook(rules.game.rules, "_reset_instances"),
             )
-    rules.write(before)
+    rules.write(start)
 
 
 def _compare(

@@ -38,9 +38,8 @@ def kernel(
         "operations": plan.operations,
     }
     print(source)
-    print(
-        f"{comment} One instance: {figures['state_bytes']:,} bytes of state; a step moves {figures['bytes_per_step']:,} bytes"
-    )
-    print(f"{comment} (actions, state and outputs; resets aside) in {figures['operations']:,} operations.")
+    print(f"{comment} One instance has {figures['state_bytes']:,} bytes of state.")
+    print(f"{comment} A step moves {figures['bytes_per_step']:,} bytes of actions, state and outputs, resets aside,")
+    print(f"{comment} in {figures['operations']:,} operations.")
     if as_json:
         print_json({"env": env, "backend": backend, **figures, "source": source})

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from simulacrum.exact.reductions import flatten_dims
 from simulacrum.fuser.ir import INT64, MAX_SCALAR_FIELD, is_float
-from simulacrum.fuser.origins import refusal
+from simulacrum.fuser.origins import branching, refusal
 from simulacrum.fuser.shadows import Shadows, cast, kind_of, wrap
 from simulacrum.fuser.tape import Cells, stack
 
@@ -282,6 +282,8 @@ _amin = _reduction("amin", "min", "and")
 
 def _of_truths(name: str, fold: str, dtype: torch.dtype) -> None:
     def row(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Cells:
+        if dim is None and dtype == torch.bool:  # Over the whole batch, as in `if done.any():`.
+            raise branching()
         terms, shape = _terms(cast(_truth(call, x), dtype), dim, keepdim)
         return terms.arranged(terms.tape.fold(fold, terms).handles.reshape(shape))
 

@@ -1,13 +1,14 @@
 """Runs IR on NumPy arrays. Only `validate` does so, to search for states; no backend's results come from it."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from simulacrum.fuser.ir import NUMPY_TYPES, Node, walk
 from simulacrum.fuser.semantics import MEANINGS, evaluate
 
-_FOLDS = {**MEANINGS, "or": np.logical_or, "and": np.logical_and}
+_FOLDS: dict[str, Any] = {**MEANINGS, "or": np.logical_or, "and": np.logical_and}
 
 
 def run(

@@ -88,3 +88,10 @@ def refusal(reason: str, line: str | None = None, kind: type[FusionError] = Fusi
     filename, _, number = line.rpartition(":")
     source = linecache.getline(filename, int(number)).strip()
     return kind(f"{line}: {reason}" + (f"\n    {source}" if source else ""))
+
+
+def branching() -> Exception:
+    return refusal(
+        "this branches on data, or reads it into Python, and a kernel runs the same code for every row. "
+        "Compute both sides and choose with torch.where"
+    )

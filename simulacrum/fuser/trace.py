@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from simulacrum import rng
+from simulacrum.compare import differing
 from simulacrum.errors import HiddenState, RowsInteract
 from simulacrum.fuser import origins, python_state
 from simulacrum.fuser.builder import Builder
@@ -55,7 +56,8 @@ def trace(game: Game, build: Builder) -> Program:
     with torch.inference_mode(False), _deep_recursion():
         # The first probe cannot tell row numbers from other ranges, so the second's errors are the better ones.
         try:
-            first: Any = _Probe(game, tape, _FIRST_PROBE, lengths).run(("step", "reset", "observe"))
+            smaller = _Probe(game, tape, _FIRST_PROBE, lengths)
+            first: Any = smaller.run(("step", "reset", "observe"))
         except (ValueError, RuntimeError, IndexError) as error:
             first = error
         size = next((size for size in _SECOND_PROBES if size not in lengths), _SECOND_PROBES[-1])
@@ -65,6 +67,7 @@ def trace(game: Game, build: Builder) -> Program:
         if isinstance(first, Exception):
             raise first
 
+        _check_constants_by_row(game, smaller, probe)
         faults: list[Exception] = []
         lowering = Lowering(tape, game, build, lambda name: _hidden_state(game, name, "carries data"))
         routines = {phase: _lower(lowering, calls[-1], faults) for phase, calls in second.items()}
@@ -105,6 +108,21 @@ _SIZE_DEPENDENT = (
     "this computes something else each time the rules are built: it depends on the batch size, or on a table "
     "drawn without a seed. Do not use self.n as a value, and build random tables from a seeded generator"
 )
+
+
+def _check_constants_by_row(game: Game, one: "_Probe", other: "_Probe") -> None:
+    """A constant with an entry for each row can be uniform in a tiny batch and not in the real one."""
+    constants, others = one.constants(), other.constants()
+    by_row = [name for name, x in constants.items() if name in others and x.shape[:1] != others[name].shape[:1]]
+    if not by_row:
+        return
+    runner = game.runner(game.num_envs)
+    if not all(hasattr(runner.rules, name) for name in by_row):
+        runner.start(torch.ones(game.num_envs, dtype=torch.bool))
+    for name in by_row:
+        rows = getattr(runner.rules, name).reshape(game.num_envs, -1)
+        if differing(rows, rows[:1]).any() and (rows != torch.arange(game.num_envs)[:, None]).any():
+            raise _uneven_rows(origins.line_that_changes(game.rules, name))
 
 
 def _hidden_state(game: Game, name: str, verb: str) -> Exception:
@@ -212,6 +230,13 @@ class _Probe:
                 if before[name] != after[name]:
                     self.python_change = max(self.python_change, name)
         return recordings
+
+    def constants(self) -> dict[str, Tensor]:
+        game, attributes = self.game, vars(self.runner.rules).items()
+        tensors = {
+            k: v for k, v in attributes if isinstance(v, Tensor) and k not in ("keys", *game.fields, *game.shared)
+        }
+        return {name: tensor for name, tensor in tensors.items() if self.shadows.find(tensor) is None}
 
     def _start(self) -> list[Tensor]:
         self.runner.start(torch.ones(self.n, dtype=torch.bool))

@@ -14,7 +14,7 @@ from simulacrum.fuser import aten, origins
 from simulacrum.fuser.aten import OPERATORS, Call
 from simulacrum.fuser.indexing import INDEXERS, join_selection, select_by
 from simulacrum.fuser.ir import COMPARISONS
-from simulacrum.fuser.origins import current_line, refusal
+from simulacrum.fuser.origins import branching, current_line, refusal
 from simulacrum.fuser.shadows import Shadows, cast, kind_of
 from simulacrum.fuser.tape import TAGS, Cells
 
@@ -27,13 +27,6 @@ _KEEP_NUMBERS = (*_MOVES, "clone", "_to_copy", "index", "index_select")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _SIZE_QUERIES = ("__len__", "numel", "nelement", "size", "shape")
 _HOST_READS = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr")
-
-
-def branching() -> Exception:
-    return refusal(
-        "this branches on data, or reads it into Python, and a kernel runs the same code for every row. "
-        "Compute both sides and choose with torch.where"
-    )
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:

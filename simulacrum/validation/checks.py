@@ -108,7 +108,7 @@ class _Validation:
         self.report = Report(self.game.name)
         self.scenarios: list[Scenario] = []
         found = find_reference(self.game.rules, reference)
-        self.referee = found and Referee(self.game, found, options["max_steps"])
+        self.referee = Referee(self.game, found, options["max_steps"]) if found else None
         self.refusal: FusionError | None = None
         try:
             self.fusion: Fusion | None = Fusion(self.game)
@@ -153,7 +153,8 @@ class _Validation:
 
     @cached_property
     def searcher(self) -> search.Search | None:
-        return self.fusion and search.Search(self.fusion, self.referee and self.referee.reference, self.seed)
+        reference = self.referee.reference if self.referee else None
+        return search.Search(self.fusion, reference, self.seed) if self.fusion else None
 
     def record_scenarios(self, policies: Mapping[str, Policy], steps: int) -> None:
         generator = torch.Generator().manual_seed(self.seed)

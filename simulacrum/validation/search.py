@@ -16,7 +16,7 @@ import torch
 
 from simulacrum.backends.fused import Fusion
 from simulacrum.fuser import evaluate, origins, ranges
-from simulacrum.fuser.ir import MAX_SCALAR_FIELD, NUMPY_TYPES, Cell, Node, walk
+from simulacrum.fuser.ir import MAX_SCALAR_FIELD, Node, walk
 from simulacrum.runner import running_rules
 from simulacrum.validation.scenarios import Scenario
 
@@ -89,7 +89,8 @@ class Search:
                 candidates, np.unique(outcomes[:, outcomes.any(0) & ~seen].argmax(0)) if count(candidates) else slice(0)
             )
             seen |= outcomes.any(0)
-            found.append(novel), pool.append(candidates)  # type: ignore[func-returns-value]
+            found.append(novel)
+            pool.append(candidates)
             lucky = join(found)
             boosted = take(
                 lucky, self.random.integers(count(lucky), size=self.batch // 4) if count(lucky) else slice(0)
@@ -180,7 +181,7 @@ class Search:
     def _at_boundaries(self, cases: Cases) -> Cases:
         """Pairs of states as close as can be, with a condition true in one and false in the other."""
         table = self.evaluate(self.truths, cases)
-        (flipping,) = (table.any(0) & ~table.all(0)).nonzero()
+        flipping = np.flatnonzero(table.any(0) & ~table.all(0))
         wanted = np.repeat(self.random.permutation(flipping)[:128], 2)
         inside, outside = (
             take(cases, np.array([self.random.choice((table[:, at] == side).nonzero()[0]) for at in wanted], int))
@@ -203,12 +204,9 @@ class Search:
 
     def _allowed(self, cases: Cases) -> Cases:
         keep = np.ones(count(cases), bool)
-        for name in self.fields:
-            values = cases[name].astype(NUMPY_TYPES["int"]) if cases[name].dtype.kind != "f" else None
-            for cell in ranges.cells_of(self.game, name) if values is not None else ():
-                assert values is not None
-                part = values if cell.position < 0 else values[:, cell.position, None]
-                keep &= ((part >= self.limits[Cell(name, cell.position)][0]) & (part <= self.limits[cell][1])).all(1)
+        for cell, (low, high) in self.limits.items():
+            values = cases[cell.field] if cell.position < 0 else cases[cell.field][:, cell.position, None]
+            keep &= ((values >= low) & (values <= high)).all(1)
         keep &= cases["t"][:, 0] >= 0
         cases = take(cases, keep)
         faults = [*self.program.step.faults.values(), *self.program.observe.faults.values()]
