@@ -113,7 +113,9 @@ class VectorScope(Scope):
             return self._permuted("llvm.x86.avx2.pshuf.b", "i8", table, self.value(node.args[0], "i8"))
         if len(values) > 8:
             return None
-        index = self.value(node.args[0], "i32")
+        narrow = self.value(node.args[0])
+        # Frozen, or LLVM widens the operands of the index's select and does that on four times the registers.
+        index = self.cast(Value(self.code(f"freeze {self.vector(narrow.type)} {narrow.text}"), narrow.type), "i32")
         if type[0] == "f":
             with np.errstate(over="ignore"):
                 singles = values.astype(np.float32)
@@ -147,8 +149,23 @@ class VectorScope(Scope):
     def _mix(self, x: Value) -> Value:
         x = self._with("add", x, MIX_INCREMENT)
         for shift, multiplier in MIX_ROUNDS:
-            x = self._with("mul", self.apply("xor", x, self._with("lshr", x, shift)), multiplier)
+            x = self._times(self.apply("xor", x, self._with("lshr", x, shift)), multiplier)
         return self.apply("xor", x, self._with("lshr", x, MIX_LAST_SHIFT))
+
+    def _times(self, x: Value, factor: int) -> Value:
+        """AVX2 has no 64-bit product. One 32-bit product gives both cross terms, where LLVM would use two."""
+        if self.machine.vector_bits != 256:
+            return self._with("mul", x, factor)
+        code, low, high = self.code, factor % 2**32, factor >> 32
+        words, halves = self.vector("i64"), vector_type("i32", 2 * self.lanes)
+        swapped = vector_literal([high, low] * self.lanes, "i32")
+        crossed = code(f"mul {halves} {code(f'bitcast {words} {x.text} to {halves}')}, {swapped}")
+        neighbours = code.shuffle(
+            "i32", 2 * self.lanes, crossed, "poison", [lane ^ 1 for lane in range(2 * self.lanes)]
+        )
+        summed = Value(code(f"bitcast {halves} {code(f'add {halves} {crossed}, {neighbours}')} to {words}"), "i64")
+        straight = self._with("mul", self._with("and", x, 2**32 - 1), low)
+        return self.apply("add", straight, self._with("and", summed, -(2**32)))
 
     def _fmod(self, x: Value, y: Value) -> Value:
         """Long division, which is exact: double the divisor up to the dividend, then subtract on the way down."""

@@ -23,7 +23,12 @@ from simulacrum.kernels import simd
 # A second thread costs a few microseconds to wake, so each must get at least this many operations.
 MIN_OPERATIONS_PER_THREAD = 1_000_000
 
-_REWRITES = (rewrites.remainder_in_limbs, rewrites.division_in_floats, rewrites.division_as_products)
+_REWRITES = (
+    rewrites.sum_in_integers,
+    rewrites.remainder_in_limbs,
+    rewrites.division_in_floats,
+    rewrites.division_as_products,
+)
 _forked = False
 
 
@@ -58,7 +63,7 @@ def default_tuning(plan: Plan, machine: simd.Machine) -> simd.Tuning:
     lanes = 32 if plan.operations < 1500 else 16 if plan.operations < 5000 else 8
     row_bytes = plan.layout.bytes_per_row + sum(spec.nbytes for spec in plan.game.outputs)
     tile = max(lanes, min(2048, 2 ** (2**18 // row_bytes).bit_length() // 2))
-    return simd.Tuning(lanes, 8 if machine.vector_bits == 512 else 4, tile)
+    return simd.Tuning(lanes, min(lanes, 8 if machine.vector_bits > 128 and not plan.layout.arrays else 4), tile)
 
 
 class SimdKernel(Kernel):

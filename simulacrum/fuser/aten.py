@@ -1,4 +1,4 @@
-"""The arithmetic and reductions that can be fused: one row for each ATen operator.
+"""The arithmetic that can be fused: one row for each ATen operator.
 
 A row gets the `Call` and the operator's arguments, and returns the result's cells. Float operations whose
 stock meaning varies by device have no row; `simulacrum.exact` turns them into these before they get here.
@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.exact.reductions import flatten_dims
-from simulacrum.fuser.ir import INT64, MAX_SCALAR_FIELD, is_float
-from simulacrum.fuser.origins import branching, refusal
+from simulacrum.fuser.ir import INT64, is_float
+from simulacrum.fuser.origins import refusal
 from simulacrum.fuser.shadows import Shadows, cast, kind_of, wrap
-from simulacrum.fuser.tape import Cells, stack
+from simulacrum.fuser.tape import Cells
 
 
 @dataclass
@@ -63,11 +62,11 @@ def _promoted(*names: str) -> Callable[[Callable[..., Cells]], Callable[..., Cel
     return register
 
 
-def _number(cells: Cells) -> Cells:
+def number(cells: Cells) -> Cells:
     return cast(cells, torch.int64) if cells.kind == "bool" else cells
 
 
-def _integers(call: Call, cells: Cells) -> Cells:
+def integers(call: Call, cells: Cells) -> Cells:
     if is_float(cells.kind):
         raise call.unknown(" on floats, called this way,")
     return cells
@@ -80,27 +79,27 @@ _promoted("rsub")(lambda call, a, b: b - a)
 _promoted("bitwise_and", "__and__", "__iand__")(lambda call, a, b: a & b)
 _promoted("bitwise_or", "__or__", "__ior__")(lambda call, a, b: a | b)
 _promoted("bitwise_xor", "__xor__", "__ixor__")(lambda call, a, b: a ^ b)
-_promoted("minimum")(lambda call, a, b: a & b if a.kind == "bool" else _integers(call, a).min(b))
-_promoted("maximum")(lambda call, a, b: a | b if a.kind == "bool" else _integers(call, a).max(b))
+_promoted("minimum")(lambda call, a, b: a & b if a.kind == "bool" else integers(call, a).min(b))
+_promoted("maximum")(lambda call, a, b: a | b if a.kind == "bool" else integers(call, a).max(b))
 _promoted("simulacrum.fmod")(lambda call, a, b: a.op("fmod", b))
 _promoted("eq")(lambda call, a, b: ~(a ^ b) if a.kind == "bool" else a.eq(b))
 _promoted("ne")(lambda call, a, b: a ^ b if a.kind == "bool" else a.ne(b))
-_promoted("lt")(lambda call, a, b: _number(a) < _number(b))
-_promoted("le")(lambda call, a, b: _number(a) <= _number(b))
-_promoted("gt")(lambda call, a, b: _number(a) > _number(b))
-_promoted("ge")(lambda call, a, b: _number(a) >= _number(b))
+_promoted("lt")(lambda call, a, b: number(a) < number(b))
+_promoted("le")(lambda call, a, b: number(a) <= number(b))
+_promoted("gt")(lambda call, a, b: number(a) > number(b))
+_promoted("ge")(lambda call, a, b: number(a) >= number(b))
 
 
-def _truth(call: Call, x: Any) -> Cells:
+def truth(call: Call, x: Any) -> Cells:
     return call.shadows.read(x, torch.bool)
 
 
-operator("logical_and")(lambda call, a, b: _truth(call, a) & _truth(call, b))
-operator("logical_or")(lambda call, a, b: _truth(call, a) | _truth(call, b))
-operator("logical_xor")(lambda call, a, b: _truth(call, a) ^ _truth(call, b))
-operator("logical_not")(lambda call, a: ~_truth(call, a))
-operator("where")(lambda call, condition, a, b: _truth(call, condition).where(call.read(a), call.read(b)))
-operator("masked_fill")(lambda call, x, mask, value: _truth(call, mask).where(call.read(value), call.read(x)))
+operator("logical_and")(lambda call, a, b: truth(call, a) & truth(call, b))
+operator("logical_or")(lambda call, a, b: truth(call, a) | truth(call, b))
+operator("logical_xor")(lambda call, a, b: truth(call, a) ^ truth(call, b))
+operator("logical_not")(lambda call, a: ~truth(call, a))
+operator("where")(lambda call, condition, a, b: truth(call, condition).where(call.read(a), call.read(b)))
+operator("masked_fill")(lambda call, x, mask, value: truth(call, mask).where(call.read(value), call.read(x)))
 operator("_to_copy", "clone", "lift_fresh_copy")(lambda call, x, **options: call.read(x))
 operator("simulacrum.saturate")(lambda call, x, dtype: call.read(x))
 operator("copy", "fill")(lambda call, x, source, non_blocking=False: call.read(source))
@@ -121,7 +120,7 @@ def _shift_right(call: Call, a: Cells, count: Cells) -> Cells:
 
 def _divide_integers(call: Call, a: Cells, b: Cells) -> tuple[Cells, Cells, Cells]:
     """The quotient and remainder toward zero, and where flooring would give others."""
-    _integers(call, a)
+    integers(call, a)
     call.shadows.fault(b.eq(0), ZeroDivisionError, "integer division by zero", call.selection)
     # Processors trap on both of these; the second overflows back to the dividend.
     divisor = (b.eq(0) | (b.eq(-1) & a.eq(INT64[0]))).where(1, b)
@@ -132,7 +131,7 @@ def _divide_integers(call: Call, a: Cells, b: Cells) -> tuple[Cells, Cells, Cell
 @_promoted("floor_divide")
 def _floor_divide(call: Call, a: Cells, b: Cells) -> Cells:
     quotient, _, inexact = _divide_integers(call, a, b)
-    return quotient - _number(inexact)
+    return quotient - number(inexact)
 
 
 @_promoted("remainder")
@@ -156,7 +155,7 @@ def _div(call: Call, a: Cells, b: Cells, rounding_mode: str | None = None) -> Ce
 
 @operator("pow")
 def _pow(call: Call, base: Any, exponent: Any) -> Cells:
-    square, power = _integers(call, _number(call.read(base))), _number(call.read(exponent))
+    square, power = integers(call, number(call.read(base))), number(call.read(exponent))
     result = call.shadows.read(1, torch.int64)
     if isinstance(base, int) and base == 2:
         return wrap(_shift_left(call, result, power), call.dtype)
@@ -170,12 +169,12 @@ def _pow(call: Call, base: Any, exponent: Any) -> Cells:
 
 @operator("clamp")
 def _clamp(call: Call, x: Tensor, min: Any = None, max: Any = None) -> Cells:
-    cells = _integers(call, _number(call.read(x)))
+    cells = integers(call, number(call.read(x)))
     if min is not None:
-        call.shadows.condition(cells < (low := _number(call.read(min))))
+        call.shadows.condition(cells < (low := number(call.read(min))))
         cells = cells.max(low)
     if max is not None:
-        call.shadows.condition(cells > (high := _number(call.read(max))))
+        call.shadows.condition(cells > (high := number(call.read(max))))
         cells = cells.min(high)
     return cells
 
@@ -193,12 +192,12 @@ def _unary(name: str, on_floats: Callable[[Cells], Cells], otherwise: Callable[[
     operator(name)(row)
 
 
-def _bits(x: Cells) -> Cells:
+def bits(x: Cells) -> Cells:
     return x.op("to_bits", kind="int", attr=int(x.kind[1:]))
 
 
 def _with_sign(magnitude: Cells, source: Cells) -> Cells:
-    return (_bits(source) < 0).where(-magnitude, magnitude)
+    return (bits(source) < 0).where(-magnitude, magnitude)
 
 
 def _round(x: Cells) -> Cells:
@@ -234,7 +233,7 @@ _unary("isnan", lambda x: x.ne(x), _never)
 _unary("isinf", lambda x: x.op("abs").eq(np.inf), _never)
 _unary("isposinf", lambda x: x.eq(np.inf), _never)
 _unary("isneginf", lambda x: x.eq(-np.inf), _never)
-_unary("signbit", lambda x: _bits(x) < 0, lambda x: _number(x) < 0)
+_unary("signbit", lambda x: bits(x) < 0, lambda x: number(x) < 0)
 _unary("bitwise_not", lambda x: x, lambda x: ~x if x.kind == "bool" else -1 - x)
 _unary("simulacrum.sqrt", lambda x: x.op("sqrt"))
 _unary("simulacrum.mix", lambda x: x, lambda x: x.op("mix"))
@@ -256,143 +255,5 @@ def reinterpret(call: Call, x: Tensor, dtype: torch.dtype) -> Cells:
     if dtype.itemsize != x.itemsize or kind == "bool":
         raise call.unknown(f" from {x.dtype} to {dtype}")
     if is_float(cells.kind):
-        return _bits(cells)
+        return bits(cells)
     return cells.op("from_bits", kind=kind, attr=8 * x.itemsize) if is_float(kind) else cast(cells, dtype)
-
-
-def _terms(cells: Cells, dim: Any, keepdim: bool) -> tuple[Cells, list[int]]:
-    handles, shape = flatten_dims(torch.from_numpy(cells.handles), dim, keepdim)
-    return cells.arranged(handles.numpy()), shape
-
-
-def _reduction(name: str, on_integers: str, on_bools: str) -> Callable[..., Cells]:
-    def row(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Cells:
-        terms, shape = _terms(_integers(call, call.read(x)), dim, keepdim)
-        total = terms.tape.fold(on_bools if terms.kind == "bool" else on_integers, terms)
-        return wrap(total.arranged(total.handles.reshape(shape)), call.dtype)
-
-    return operator(name)(row)
-
-
-_reduction("sum", "add", "or")
-_reduction("prod", "mul", "and")
-_amax = _reduction("amax", "max", "or")
-_amin = _reduction("amin", "min", "and")
-
-
-def _of_truths(name: str, fold: str, dtype: torch.dtype) -> None:
-    def row(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Cells:
-        if dim is None and dtype == torch.bool:  # Over the whole batch, as in `if done.any():`.
-            raise branching()
-        terms, shape = _terms(cast(_truth(call, x), dtype), dim, keepdim)
-        return terms.arranged(terms.tape.fold(fold, terms).handles.reshape(shape))
-
-    operator(name)(row)
-
-
-_of_truths("any", "or", torch.bool)
-_of_truths("all", "and", torch.bool)
-_of_truths("count_nonzero", "add", torch.int64)
-
-
-def _beats(challenger: Cells, holder: Cells, largest: bool) -> Cells:
-    """Strictly better, with NaN the best of all, as torch's argmax and argmin have it."""
-    better = challenger > holder if largest else challenger < holder
-    return better | (challenger.ne(challenger) & holder.eq(holder))
-
-
-def _best(terms: Cells, largest: bool) -> tuple[Cells, Cells]:
-    """The first extreme along the last axis, and its position."""
-    count = terms.shape[-1]
-    if not is_float(terms.kind):
-        best = terms.tape.fold("max" if largest else "min", terms)
-        places = terms.eq(best[..., None]).where(terms.tape.const(np.arange(count), "int"), count - 1)
-        return best, terms.tape.fold("min", places)
-    best, place = terms[..., 0], terms.tape.const(np.zeros(terms.shape[:-1]), "int")
-    for at in range(1, count):
-        better = _beats(terms[..., at], best, largest)
-        best, place = better.where(terms[..., at], best), better.where(at, place)
-    return best, place
-
-
-def _extremes(name: str, largest: bool) -> None:
-    def arg(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Cells:
-        terms, shape = _terms(_number(call.shadows.read(x)), dim, keepdim)
-        place = _best(terms, largest)[1]
-        return place.arranged(place.handles.reshape(shape))
-
-    def both(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-        values = (_amax if largest else _amin)(call, x, dim, keepdim)
-        return values if dim is None else (values, arg(call, x, dim, keepdim))
-
-    operator(f"arg{name}")(arg)
-    operator(name)(both)
-
-
-_extremes("max", largest=True)
-_extremes("min", largest=False)
-operator("simulacrum.extreme")(lambda call, x, largest: _best(call.read(x), largest)[0])
-
-
-def _along(cells: Cells, dim: int, change: Callable[[Cells], Cells]) -> Cells:
-    changed = change(cells.arranged(np.moveaxis(cells.handles, dim, -1)))
-    return changed.arranged(np.moveaxis(changed.handles, -1, dim))
-
-
-def _running(terms: Cells, op: str) -> Cells:
-    if (op, terms.kind) == ("add", "int") and terms.shape[-1] > MAX_SCALAR_FIELD:
-        return terms.tape.running_sums(terms)
-    totals = [terms[..., 0]]
-    for at in range(1, terms.shape[-1]):
-        totals.append(totals[-1].op(op, terms[..., at]))
-    return stack(totals)
-
-
-def _cumulative(op: str) -> Callable[..., Cells]:
-    def row(call: Call, x: Tensor, dim: int, *, dtype: Any = None) -> Cells:
-        return wrap(_along(_integers(call, call.read(x)), dim, lambda terms: _running(terms, op)), call.dtype)
-
-    return row
-
-
-operator("cumsum")(_cumulative("add"))
-operator("cumprod")(_cumulative("mul"))
-operator("simulacrum.scan")(lambda call, x, multiply: _running(call.read(x), "mul" if multiply else "add"))
-
-
-@operator("sort")
-def _sort(call: Call, x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
-    """Stable. Each element's rank is the number that go before it; NaN sorts as the largest."""
-    cells = call.shadows.read(x)
-
-    def order(terms: Cells) -> Cells:
-        count, tape = terms.shape[-1], terms.tape
-        one, other = _number(terms)[..., :, None], _number(terms)[..., None, :]
-        one, other = (other, one) if descending else (one, other)
-        earlier = tape.const(np.tri(count, k=-1), "bool")
-        before = earlier.where(~_beats(other, one, True), _beats(one, other, True))
-        ranks = tape.fold("add", _number(before))
-        places = tape.const(np.arange(count), "int")
-        return tape.fold("max", ranks[..., None, :].eq(places[:, None]).where(places, 0))
-
-    def values(terms: Cells) -> Cells:
-        rows = np.arange(terms.handles[..., 0].size).reshape(*terms.shape[:-1], 1)
-        flat = terms.arranged(terms.handles.reshape(-1, terms.shape[-1]))
-        return terms.tape.gather(flat, terms.kind, rows, order(terms))
-
-    return _along(cells, dim, values), _along(cells, dim, order)
-
-
-@operator("isin")
-def _isin(call: Call, x: Any, tests: Any, *, assume_unique: bool = False, invert: bool = False) -> Cells:
-    call.dtype = torch.result_type(x, tests)
-    candidates = call.read(tests)
-    found = candidates.tape.fold("or", call.read(x)[..., None].eq(candidates.arranged(candidates.handles.ravel())))
-    return ~found if invert else found
-
-
-@operator("bucketize")
-def _bucketize(call: Call, x: Any, edges: Tensor, *, out_int32: bool = False, right: bool = False) -> Cells:
-    call.dtype = torch.result_type(x, edges)
-    values, limits = call.read(x)[..., None], call.read(edges)
-    return values.tape.fold("add", _number(~(limits > values) if right else ~(limits >= values)))

@@ -83,6 +83,44 @@ def division_as_products(build: Builder, node: Node) -> Node | None:
     return build("add", *products) if len(products) == 2 else next(iter(products), None)
 
 
+def _on_a_grid(build: Builder, node: Node) -> tuple[Node, int] | None:
+    """An integer and an exponent with `node` = integer * 2**exponent, and never -0, if that is plain to see."""
+    if node.op == "convert" and node.args[0].kind == "int":
+        return node.args[0], 0
+    if node.op == "mul" and node.args[1].is_const and node.args[0].op == "convert":
+        fraction, exponent = np.frexp(node.args[1].attr)
+        inner = _on_a_grid(build, node.args[0]) if fraction == 0.5 and abs(exponent) < 60 else None
+        return inner and (inner[0], int(exponent) - 1)
+    is_choice = node.op == "select" and node.args[1].is_const and node.args[2].is_const
+    if not (is_choice or (node.op == "lookup" and len(node.attr) <= SMALL_TABLE)):
+        return None
+    values = [arg.attr for arg in node.args[1:]] if is_choice else node.attr.values.tolist()
+    if not all(2.0**-40 < abs(value) < 2.0**31 or repr(value) == "0.0" for value in values):
+        return None
+    scale = max(value.as_integer_ratio()[1] for value in values)
+    integers = [int(value * scale) for value in values]
+    if max(map(abs, integers)) >= 2**31:
+        return None
+    if is_choice:
+        return build("select", node.args[0], *(build.const(x, "int") for x in integers)), 1 - scale.bit_length()
+    return build.lookup(np.array(integers), node.args[0], "int"), 1 - scale.bit_length()
+
+
+def sum_in_integers(build: Builder, node: Node) -> Node | None:
+    """A float sum that never rounds, such as of flags or of small tables, in narrower and cheaper integers."""
+    if node.op != "add" or not is_float(node.kind):
+        return None
+    terms = [term for arg in node.args if (term := _on_a_grid(build, arg))]
+    exact = of_width(25 if node.kind == "f32" else 32)
+    if len(terms) < 2 or abs(terms[0][1] - terms[1][1]) > 31 or not all(contains(exact, x.interval) for x, _ in terms):
+        return None
+    exponent = min(own for _, own in terms)
+    total = build("add", *(build("mul", integer, 2 ** (own - exponent)) for integer, own in terms))
+    if not contains(exact, total.interval):
+        return None
+    return build("mul", build("convert", total, kind=node.kind), 2.0**exponent)
+
+
 def table_in_a_word(build: Builder, node: Node) -> Node | None:
     """A small table of small integers, as a shift of one constant."""
     if node.op != "lookup" or is_float(node.kind) or len(node.attr) > 31:

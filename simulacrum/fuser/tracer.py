@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from simulacrum.fuser import aten, origins
+from simulacrum.fuser import aten, folds, origins  # noqa: F401
 from simulacrum.fuser.aten import OPERATORS, Call
 from simulacrum.fuser.indexing import INDEXERS, join_selection, select_by
 from simulacrum.fuser.ir import COMPARISONS
