@@ -89,15 +89,6 @@ def no_host_sync(setting: Setting) -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def captured(call: Callable[[], Any], setting: Setting) -> Callable[[], Any]:
-    if not setting.real:
-        return call
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
-
-
 def graphs(rules: Any, backend: str, setting: Setting) -> Figures:
     """No sync, the caller's stream, and replays that equal steps, also after a reset, a reseed and a restore."""
     n = setting.pick(1001, 3)
@@ -114,7 +105,7 @@ def graphs(rules: Any, backend: str, setting: Setting) -> Figures:
     timing.synchronize(env.device)
     expect_same(results, [truth.step(actions), truth.step(actions)], "on another stream")
 
-    replay = captured(lambda: env.step(on_device, out=out), setting)
+    replay = timing.captured(lambda: env.step(on_device, out=out), env.device)
     expect_same(env.state_dict(), truth.state_dict(), "after capture")
     changes: list[Callable[[Env], Any]] = [
         Env.check,
@@ -199,7 +190,7 @@ def speed(rules: Any, setting: Setting) -> Figures:
     for n in setting.pick((4096, 2**20, 2**24), (4,)):
         env = setting.make(rules, n, "triton")
         contenders = {"step": timing.stepper(env), "step with out": timing.stepper(env, into_buffers=True)}
-        contenders["step in a graph"] = captured(contenders["step with out"], setting)
+        contenders["step in a graph"] = timing.captured(contenders["step with out"], env.device)
         contenders["copy"] = timing.copier(n * env.bytes_per_step, env.device)
         if n <= 2**20:
             contenders["torch backend"] = timing.stepper(setting.make(rules, n, "torch"))

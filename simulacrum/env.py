@@ -49,7 +49,7 @@ class Env:
     )
 
     def __init__(
-        self, backend: Backend, first_row: int, remake: Callable[[], "Env"], hidden_state: str | None = None
+        self, backend: Backend, first_row: int, remake: Callable[[], "Env"] | None, hidden_state: str | None = None
     ) -> None:
         game = self._game = backend.game
         self._backend = backend

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from gymnasium import Space
 
-from simulacrum import registry
+from simulacrum import registry, tunings
 from simulacrum.backends.base import Backend
 from simulacrum.backends.debug import DebugBackend
 from simulacrum.backends.eager import EagerBackend
@@ -59,7 +59,7 @@ def make(
     # Rules are probed on the CPU and state outlives this call, whatever modes the caller has set.
     with torch.inference_mode(False), torch.device("cpu") if _has_default_device() else torch.no_grad():
         game = describe(env, n, action_space, max_steps, params)
-        _check_memory(game, n, place)
+        check_memory(game, n, place)
         chosen, hidden_state = _build(game, n, place, backend)
         if debug:
             chosen = DebugBackend(chosen, failures_dir)
@@ -129,37 +129,43 @@ def available_backends(device: torch.device) -> list[str]:
     return [backend for backend in BACKENDS if why_unavailable(backend, device) is None]
 
 
-def kernel_maker(game: Game, n: int, backend: str) -> Callable[[Limits], Kernel]:
-    """Gives kernels that hold at least the given intervals. The game is traced once, when first needed."""
+def fastest_backend(device: torch.device) -> str:
+    return "simd" if device.type == "cpu" else "triton"
+
+
+def kernel_maker(game: Game, n: int, backend: str) -> Callable[[Limits, Any], Kernel]:
+    """Gives kernels that hold at least some intervals, at a tuning or the default. The game is traced at most once."""
     fusion = functools.cache(lambda: Fusion(game))
     if backend == "simd":
         from simulacrum.backends.simd import SimdKernel
 
-        return lambda limits: SimdKernel(fusion(), limits)
+        return lambda limits, tuning: SimdKernel(fusion(), limits, tuning)
 
     from simulacrum.backends.triton import generated_kernel, hand_written_kernel
 
     # A hand-written kernel has a fixed packing. Settings or states beyond it get a generated one.
-    return lambda limits: (None if limits else hand_written_kernel(game, n)) or generated_kernel(fusion(), n, limits)
+    return lambda limits, tuning: (
+        (None if limits else hand_written_kernel(game, n, tuning)) or generated_kernel(fusion(), n, limits, tuning)
+    )
 
 
 def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Backend, str | None]:
     """The backend, and why its state cannot be saved if that is so."""
-    chosen = backend if backend != "auto" else "simd" if device.type == "cpu" else "triton"
+    chosen = fastest_backend(device) if backend == "auto" else backend
     if chosen == "torch":
         return EagerBackend(game, n, device), None
     try:
         if obstacle := why_unavailable(chosen, device):
             raise FusionError(obstacle)
         maker = kernel_maker(game, n, chosen)
-        kernel = maker({})
+        kernel = tunings.tuned(maker({}, None), n, device, lambda tuning: maker({}, tuning))
         ensure_checked(kernel, device)
     except FusionError as error:
         if backend != "auto":
             raise
         warnings.warn(f"{game.name} runs unfused, on the much slower torch backend. {error}", stacklevel=3)
         return EagerBackend(game, n, device), str(error) if isinstance(error, HiddenState) else None
-    return FusedBackend(kernel, n, device, maker), None
+    return FusedBackend(kernel, n, device, lambda limits: maker(limits, None)), None
 
 
 def _has_triton() -> bool:
@@ -173,7 +179,7 @@ def _has_default_device() -> bool:
     return torch.empty(0).device.type != "cpu"
 
 
-def _check_memory(game: Game, n: int, device: torch.device) -> None:
+def check_memory(game: Game, n: int, device: torch.device) -> None:
     """Refuse at once a batch that cannot fit even with its state packed to nothing."""
     needed = n * (16 + sum(spec.nbytes for spec in game.outputs))
     if device.type == "cuda":

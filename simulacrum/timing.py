@@ -47,17 +47,20 @@ def seconds_per_call(call: Call, repeats: int, device: torch.device) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def repeats_to_fill(call: Call, seconds: float, device: torch.device) -> int:
+    """It also warms the call up."""
+    call()
+    count = 1
+    while (each := seconds_per_call(call, count, device)) * count < seconds / 4:
+        count *= 4
+    return max(1, round(seconds / each))
+
+
 def race(
     contenders: Mapping[str, Call], device: torch.device, rounds: int = 11, round_seconds: float = 0.03
 ) -> dict[str, list[float]]:
-    """Each contender's seconds per call in each round, after a warm-up."""
-    repeats = {}
-    for name, call in contenders.items():
-        call()
-        count = 1
-        while (each := seconds_per_call(call, count, device)) * count < round_seconds / 4:
-            count *= 4
-        repeats[name] = max(1, round(round_seconds / each))
+    """Each contender's seconds per call in each round."""
+    repeats = {name: repeats_to_fill(call, round_seconds, device) for name, call in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
@@ -89,6 +92,18 @@ def stepper(env: Env, into_buffers: bool = False) -> Call:
     actions, step = itertools.cycle(random_actions(env)).__next__, env.step
     out = env.buffers() if into_buffers else None
     return settled(lambda: step(actions(), out), env.device)
+
+
+def captured(call: Call, device: torch.device, times: int = 1) -> Call:
+    """A call that does `call` that many times: on a GPU, by replaying a CUDA graph."""
+    if device.type != "cuda":
+        return call if times == 1 else lambda: [call() for _ in range(times)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph):
+        for _ in range(times):
+            call()
+    # The graph holds only addresses, so the call must keep what they point to alive.
+    return lambda keepalive=call: graph.replay()
 
 
 def copier(nbytes: int, device: torch.device) -> Call:

@@ -33,6 +33,8 @@ class Tuning(NamedTuple):
     lanes: int = 32  # Rows stepped together.
     reset_lanes: int = 4  # Finished rows reset together.
     tile: int = 1024  # Rows stepped before their resets, which then find them still in cache.
+    unroll: int = 1  # Blocks of lanes in one round of the loop.
+    threads: int = 0  # At most this many, and never more than torch's. With 0, as many as the batch is worth.
 
 
 class Context(IntEnum):
@@ -134,11 +136,21 @@ class _Emitter:
         outputs = len(self.specs(name))
         code = self.function(f"{name}_blocks", "i64", ["first", "count", "live"], outputs)
         listed = code.variable("i64", 0)
-        with code.loop(0, "%count", self.plan.layout.lanes) as offset:
+        lanes, unroll = self.plan.layout.lanes, self.tuning.unroll
+
+        def block(offset: str) -> None:
             rows = Block(self.plan, self.machine, code, code.i64("add", "%first", offset), offset, self.action_type)
             rows.value(sweep.finished)
             self.run_pass(rows, sweep, outputs)
             _list_lanes(code, rows.live_bits(sweep.finished), offset, listed)
+
+        unrolled = code.i64("and", "%count", -lanes * unroll) if unroll > 1 and name == "step" else 0
+        if unrolled:
+            with code.loop(0, unrolled, lanes * unroll) as offset:
+                for copy in range(unroll):
+                    block(code.i64("add", offset, copy * lanes))
+        with code.loop(unrolled, "%count", lanes) as offset:
+            block(offset)
         code.do(f"ret i64 {code.load('i64', listed)}")
 
     def part(self, name: str, sweep: Pass) -> None:

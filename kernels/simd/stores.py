@@ -31,8 +31,8 @@ def store_output(rows: Rows, pointers: Sequence[str], spec: Spec, writes: Sequen
         columns = [rows.value(value, type).text for value in write.values]
         if isinstance(rows, Block) and len(columns) == spec.size <= _GROUP:
             _store_interleaved(code, starts(0, 0), type, rows.lanes, columns)
-        elif rows.lanes <= _GROUP or len(columns) <= _GROUP:
-            for first in range(0, rows.lanes, _GROUP):
+        elif not isinstance(rows, Block) or min(rows.lanes, len(columns)) <= _GROUP:
+            for first in reversed(range(0, rows.lanes, _GROUP)):
                 group = min(_GROUP, rows.lanes)
                 parts = [code.part(type, rows.lanes, column, first, group) for column in columns]
                 _store_transposed(code, [starts(first + lane, write.start) for lane in range(group)], type, parts)

@@ -1,7 +1,9 @@
 """What the kernel backends share: packed state, rebuilding for a wider one, and the check before first use."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,10 +54,34 @@ class Kernel(ABC):
     restarts_alone: bool
     check_rows: int
     check_steps: int
+    tuning: Any  # A named tuple of ints.
+    choices: Mapping[str, Sequence[int]]  # For each of its fields, the values that autotune may try.
 
     @abstractmethod
+    def identity(self) -> object:
+        """The code and its constants."""
+
+    @abstractmethod
+    def hardware(self, device: torch.device) -> str: ...
+
+    @abstractmethod
+    def versions(self) -> dict[str, str]: ...
+
     def key(self, device: torch.device) -> str:
-        """Names the code, and all else that its results depend on."""
+        return cache.key_of(self.identity(), self.hardware(device), self.versions())
+
+    def allows(self, tuning: Any) -> bool:
+        pairs = zip(tuning._fields, tuning, self.tuning, strict=True)
+        return all(value == default or value in self.choices[name] for name, value, default in pairs)
+
+    def neighbours(self, tuning: Any) -> list[Any]:
+        """Tunings that differ in one setting, the nearest values of each first."""
+        ranked = []
+        for name, values in self.choices.items():
+            current = getattr(tuning, name)
+            for rank, value in enumerate(sorted(values, key=lambda x: abs(math.log((x + 0.5) / (current + 0.5))))):
+                ranked.append(((rank + 1) // 2, tuning._replace(**{name: value})))
+        return [neighbour for _, neighbour in sorted(ranked, key=lambda pair: pair[0])]
 
     @abstractmethod
     def launcher(self, n: int, device: torch.device) -> Launcher: ...

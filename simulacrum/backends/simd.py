@@ -18,10 +18,11 @@ from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
 from simulacrum.backends.memory import Memory
 from simulacrum.fuser import rewrites
 from simulacrum.fuser.plan import Plan, Target
+from simulacrum.game import CPU
 from simulacrum.kernels import simd
 
 # A second thread costs a few microseconds to wake, so each must get at least this many operations.
-MIN_OPERATIONS_PER_THREAD = 1_000_000
+MIN_OPERATIONS_PER_THREAD = 150_000
 
 _REWRITES = (
     rewrites.sum_in_integers,
@@ -84,19 +85,34 @@ class SimdKernel(Kernel):
         self.layout.lanes = self.tuning.lanes
         self.check_rows = 3 * self.tuning.lanes + 5
         self.source = simd.emit_module(self.plan, self.machine, self.tuning)
-        tables = [table.digest for table in self.plan.tables]
-        self._key = cache.key_of(self.source, tables, self.machine, llvmlite.__version__, torch.__version__)
+        self.choices = {
+            "threads": [2**power for power in range(torch.get_num_threads().bit_length())],
+            "lanes": (8, 16, 32, 64),
+            "reset_lanes": (2, 4, 8, 16),
+            "tile": (64, 256, 1024, 2048, 4096, 16384),
+            "unroll": (1, 2),
+        }
+
+    def identity(self) -> object:
+        return self.source, [table.digest for table in self.plan.tables], self.machine
+
+    def hardware(self, device: torch.device) -> str:
+        return f"{self.machine.cpu} with {os.cpu_count()} cores"
+
+    def versions(self) -> dict[str, str]:
+        return {"llvmlite": llvmlite.__version__, "torch": str(torch.__version__)}
+
+    def allows(self, tuning: Any) -> bool:
+        """A winner's threads are only a cap, so it still holds when torch is allowed fewer."""
+        return tuning.threads >= 0 and tuning.tile >= tuning.lanes and super().allows(tuning._replace(threads=0))
 
     @functools.cached_property
     def _code(self) -> bytes:
-        return cache.read(self._key) or simd.compile_object(self.source, self.machine)
+        return cache.read(self.key(CPU)) or simd.compile_object(self.source, self.machine)
 
     @functools.cached_property
     def library(self) -> Any:
         return simd.load_object(self._code, list(self.plan.sweeps))
-
-    def key(self, device: torch.device) -> str:
-        return self._key
 
     def artifact(self) -> bytes:
         return self._code
@@ -112,7 +128,8 @@ class SimdLauncher(Launcher):
         self.memory = Memory(game, kernel.layout, n, device, plan.table_tensors())
         self.action_dtypes = simd.action_dtypes(game.actions)
         self._dtype_numbers = {dtype: number for number, dtype in enumerate(self.action_dtypes)}
-        self.most_threads = max(1, n * _work_per_row(plan) // MIN_OPERATIONS_PER_THREAD) if _openmp() else 1
+        worthwhile = max(1, n * _work_per_row(plan) // MIN_OPERATIONS_PER_THREAD)
+        self.most_threads = min(kernel.tuning.threads or worthwhile, self.memory.blocks) if _openmp() else 1
 
         neutral = game.actions.neutral.to(simd.action_scratch_dtype(game.actions))
         self._actions = neutral.expand(self.memory.rows, *neutral.shape).contiguous()

@@ -1,6 +1,7 @@
 """The `triton` backend: one launch a step, with no wait for the device. Importing this imports Triton."""
 
 import functools
+import hashlib
 import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
-from simulacrum import cache, registry
+from simulacrum import registry
 from simulacrum.backends.faults import FaultLog
 from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
 from simulacrum.backends.memory import Memory, guarded
@@ -44,23 +45,38 @@ class TritonKernel(Kernel):
         self.game, self.design, self.layout, self.restarts_alone = game, made, made.layout, restarts_alone
         self.check_rows = made.tuning.block + 5
         self.check_steps = 4 if interpreting() else 48
-        self.functions = made.functions()
+        self.functions, self.tuning = made.functions(), made.tuning
+        sizes = [2**power for power in range(12)]
+        self.choices = {"block": sizes[3:], "store_run": (1, 4, 8), "warps": sizes[:4], "reset_lanes": sizes}
 
-    def key(self, device: torch.device) -> str:
+    def identity(self) -> object:
+        """Without comments, which name lines of the rules and so change when nothing else has."""
         made = self.design
-        tables = [cache.key_of(table.numpy().tobytes()) for table in made.tables.values()]
-        hardware = "interpreter" if interpreting() else torch.cuda.get_device_name(device)
-        parts = Path(triton_parts.__file__).read_bytes()
-        return cache.key_of(
-            made.source,
-            parts,
-            made.constants,
-            made.tuning,
-            tables,
-            hardware,
-            triton.__version__,
-            torch.__version__,
-        )
+        code = [line for line in made.source.splitlines() if not line.lstrip().startswith("#")]
+        tables = [hashlib.sha256(table.numpy().tobytes()).digest() for table in made.tables.values()]
+        return code, Path(triton_parts.__file__).read_bytes(), made.constants, made.tuning, tables
+
+    def hardware(self, device: torch.device) -> str:
+        return "Triton's interpreter" if interpreting() else torch.cuda.get_device_name(device)
+
+    def versions(self) -> dict[str, str]:
+        return {"triton": triton.__version__, "torch": str(torch.__version__)}
+
+    def allows(self, tuning: Any) -> bool:
+        return tuning.reset_lanes <= tuning.block and super().allows(tuning)
+
+    def neighbours(self, tuning: Any) -> list[Any]:
+        """First the same rows a thread on more or fewer warps, and resetting every lane."""
+        scaled = [
+            design.Tuning(
+                tuning.block * warps // tuning.warps,
+                warps,
+                max(1, tuning.reset_lanes * warps // tuning.warps),
+                tuning.store_run,
+            )
+            for warps in self.choices["warps"]
+        ]
+        return [*scaled, tuning._replace(reset_lanes=tuning.block), *super().neighbours(tuning)]
 
     def launcher(self, n: int, device: torch.device) -> "TritonLauncher":
         launcher = TritonLauncher(self, n, device)
