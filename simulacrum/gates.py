@@ -54,7 +54,8 @@ def gate(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., "Sprea
         benchmark.extra_info.update(
             ratio=ratio._asdict(), at_least=at_least, seconds_per_call=seconds, calls_per_round=repeats[0]
         )
-        verdict = f"{ratio.median:.2f} times its baseline (quartiles {ratio.low:.2f} to {ratio.high:.2f}); the gate is {at_least:.3g}"
+        spread = f"quartiles {ratio.low:.2f} to {ratio.high:.2f}"
+        verdict = f"{ratio.median:.2f} times its baseline ({spread}); the gate is {at_least:.3g}"
         request.node.user_properties.append(("gate", verdict))
         assert ratio.median >= at_least, f"too slow: {verdict}"
         return ratio

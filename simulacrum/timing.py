@@ -102,8 +102,8 @@ def captured(call: Call, device: torch.device, times: int = 1) -> Call:
     with torch.cuda.device(device), torch.cuda.graph(graph):
         for _ in range(times):
             call()
-    # The graph holds only addresses, so the call must keep what they point to alive.
-    return lambda keepalive=call: graph.replay()
+    graph.recorded = call  # type: ignore[attr-defined]  # A graph holds only addresses, so keep their owners alive.
+    return graph.replay
 
 
 def copier(nbytes: int, device: torch.device) -> Call:

@@ -12,7 +12,7 @@ from simulacrum import cache
 from simulacrum.backends import fused
 from simulacrum.kernels import simd
 
-from .support import ROOT
+from .support import ROOT, run_python
 
 GAME = """
 import torch
@@ -113,3 +113,21 @@ def test_a_miscompiled_kernel_is_refused_and_not_cached(compiles, monkeypatch, r
     with pytest.raises(simulacrum.KernelMismatch, match="differs from its torch rules"):
         simulacrum.make("forager", 4)
     assert not list(cache.folder().glob("kernels/*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's mmap flags")
+def test_loads_in_a_fragmented_address_space():
+    script = """
+import mmap, simulacrum
+kept = []
+for _ in range(12):
+    holes = []
+    for _ in range(20):
+        holes.append(mmap.mmap(-1, 4096))
+        kept.append(mmap.mmap(-1, 3 << 30, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=0))
+    for hole in holes[::3]:
+        hole.close()
+    kept += [holes, simulacrum.make("pendulum", 8)]
+print(kept[-1].reset(seed=0)[0].shape[1])
+"""
+    assert run_python("-c", script).stdout == "3\n"

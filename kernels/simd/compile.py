@@ -71,7 +71,9 @@ def _linker() -> Any:
     _initialize()
     if libm := ctypes.util.find_library("m"):  # Without SSE4, floor becomes a call into it.
         ctypes.CDLL(libm, ctypes.RTLD_GLOBAL)
-    return llvm.create_lljit_compiler()
+    # JITLink keeps a kernel's code and constants together. The older linker may put them more than the 2 GiB
+    # apart that an instruction can reach, and then aborts the process.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def load_object(code: bytes, symbols: Sequence[str]) -> Any:
