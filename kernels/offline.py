@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-# Fused, approximate or flushing instructions; and float min and max, which drop NaN and reorder zeros.
-_INEXACT = re.compile(
-    r"\b(?:fma\.|mad(?:\.\w+)*\.f|div\.full|(?:min|max)(?:\.\w+)*\.f|\w+(?:\.\w+)*\.(?:approx|ftz))[\w.]*"
-)
+_INEXACT = re.compile(r"\b(?:fma\.|mad(?:\.\w+)*\.f|div\.full|\w+(?:\.\w+)*\.(?:approx|ftz))[\w.]*")
+# These order -0 below +0, which matters unless one side is a constant other than zero.
+_EXTREMES = re.compile(r"\b((?:min|max)(?:\.\w+)*\.f\d+)\s[^;]*,\s*(?:%\w+|0[fd][08]0+);")
 # Without a rounding mode, ptxas is free to fuse these itself.
 _FUSABLE = re.compile(r"\b(?:add|sub|mul)\.f(?:32|64)\b")
 
@@ -55,7 +54,7 @@ def absent_gpu(capability: int) -> Iterator[None]:
 
 def inexact_instructions(ptx: str) -> list[str]:
     code = "\n".join(line for line in ptx.splitlines() if not line.lstrip().startswith((".", "//")))
-    return sorted({*_INEXACT.findall(code), *_FUSABLE.findall(code)})
+    return sorted({*_INEXACT.findall(code), *_EXTREMES.findall(code), *_FUSABLE.findall(code)})
 
 
 def machine_code(compiled: Any, option: str = "-sass") -> str:

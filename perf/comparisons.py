@@ -17,6 +17,7 @@ from simulacrum.compare import first_difference, leaves
 from simulacrum.envs.forager import Forager
 from simulacrum.factory import resolve_device
 from simulacrum.timing import Call
+from tests.games.coins import Coins
 
 from .rivals import cartpole
 
@@ -171,7 +172,7 @@ COMPARISONS: list[Comparison] = [
     *_each(
         "coins-vs-torch-backend",
         10,
-        partial(_against_torch, f"{os.path.dirname(__file__)}/../tests/games/coins.py:Coins"),
+        partial(_against_torch, Coins),
         (1024, 8192),
     ),
     *_each("forager-vs-copy", 0.8, partial(_against_copy, "forager"), (2**24,), "cuda"),

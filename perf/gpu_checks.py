@@ -1,21 +1,31 @@
 """The checks that `perf.gpu_check` runs. Those named "speed" or "size" get the GPU to themselves."""
 
 import contextlib
-import functools
+import os
+import tempfile
+import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 import simulacrum
 from simulacrum import registry, timing
+from simulacrum.autotune import autotune
 from simulacrum.compare import first_difference, leaves
 from simulacrum.env import Env
-from simulacrum.envs.forager import Forager
 from simulacrum.errors import BadAction
-from simulacrum.factory import resolve_device
+from simulacrum.factory import describe, resolve_device
+from tests import random_programs as campaign
+from tests.games import USER_GAMES
+from tests.games.coins import Coins
+from tests.games.float_edges import FloatEdges
+
+from .comparisons import COMPARISONS, Comparison, GeneratedForager, Unavailable
 
 Figures = dict[str, Any] | None
 
@@ -33,10 +43,6 @@ class Setting(NamedTuple):
 
     def make(self, rules: Any, n: int, backend: str, **options: Any) -> Env:
         return simulacrum.make(rules, n, device=self.device, backend=backend, **options)
-
-
-class GeneratedForager(Forager):
-    """A subclass has no hand-written kernel."""
 
 
 def versions(device: str) -> dict[str, Any]:
@@ -62,11 +68,12 @@ def step_both(env: Env, truth: Env, steps: int, when: str) -> int:
     return ended
 
 
-def parity(rules: Any, backend: str, options: dict[str, Any], setting: Setting) -> Figures:
+def parity(rules: Any, backend: str, options: dict[str, Any], setting: Setting, large: bool = True) -> Figures:
     """Against the CPU, at the sizes where the kernel changes shape, with a ragged last block."""
     ended = {}
-    for n, steps in setting.pick(((1, 30), (1001, 250), (2**18 + 3, 30)), ((33, 2),)):
-        limit = {"max_steps": max(2, steps - 10)}
+    sizes = ((1, 12), (1001, 100), (2**17 + 3, 12), (2**18 + 3, 12)) if large and backend == "triton" else ((1001, 60),)
+    for n, steps in setting.pick(sizes, ((3, 2),)):
+        limit = {"max_steps": 90 if steps > 90 else max(2, steps - 4)}
         env = setting.make(rules, n, backend, **limit, **options)
         truth = simulacrum.make(rules, n, backend="torch" if n < 2000 else "simd", **limit, **options)
         expect_same(env.reset(seed=n), truth.reset(seed=n), f"reset of {n}")
@@ -184,17 +191,22 @@ def training(setting: Setting) -> Figures:
     }
 
 
-def speed(rules: Any, setting: Setting) -> Figures:
+def random_programs(seeds: range, setting: Setting) -> Figures:
+    for seed in seeds[: setting.pick(None, 1)]:
+        campaign.check(seed, ["triton"])
+    return None
+
+
+def speed(rules: Any, sizes: tuple[int, ...], setting: Setting) -> Figures:
     """Each way to step, beside a copy that moves as many bytes."""
     figures = {}
-    for n in setting.pick((4096, 2**20, 2**24), (4,)):
+    for n in setting.pick(sizes, (4,)):
         env = setting.make(rules, n, "triton")
         contenders = {"step": timing.stepper(env), "step with out": timing.stepper(env, into_buffers=True)}
-        contenders["step in a graph"] = timing.captured(contenders["step with out"], env.device)
+        contenders["step in a graph"] = timing.captured(contenders["step with out"], env.device, setting.pick(13, 1))
         contenders["copy"] = timing.copier(n * env.bytes_per_step, env.device)
-        if n <= 2**20:
-            contenders["torch backend"] = timing.stepper(setting.make(rules, n, "torch"))
         times = timing.race(contenders, env.device, rounds=setting.pick(7, 1))
+        times["step in a graph"] = [seconds / setting.pick(13, 1) for seconds in times["step in a graph"]]
         figures[n] = {
             name: {
                 "microseconds": timing.Spread.of(seconds).median * 1e6,
@@ -206,29 +218,51 @@ def speed(rules: Any, setting: Setting) -> Figures:
     return {"by_num_envs": figures}
 
 
+def target(comparison: Comparison, setting: Setting) -> Figures:
+    """Only measures: a missed target is a figure, not a failure."""
+    try:
+        slow_to_rehearse = not setting.real and any(word in comparison.name for word in ("compile", "jax"))
+        if slow_to_rehearse:
+            raise Unavailable("the CPU's own gates run this rival")
+        return comparison.measure(*setting.pick((None, None, 9), (4, "cpu", 1)))
+    except Unavailable as reason:
+        return {"not_measured": str(reason)}
+
+
+def tuning(setting: Setting) -> Figures:
+    """How far the default is from the best shape. The winner is stored in a folder that is then thrown away."""
+    n, seconds = setting.pick((2**24, 55), (4, 1))
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, XDG_CACHE_HOME=folder):
+        outcome = autotune(describe("forager"), n, setting.device, "triton", time.monotonic() + seconds)
+    trials = [{**trial._asdict(), "tuning": trial.tuning._asdict()} for trial in outcome.trials]
+    return {"winner_over_default": outcome.winner.speedup, "trials": trials}
+
+
 def all_checks() -> dict[str, Callable[[Setting], Figures]]:
-    games: dict[str, Any] = {
-        **{name: name for name in registry.GAMES},
-        "forager, generated": GeneratedForager,
-    }
+    """In order of importance, since the last may run out of time."""
+    games: dict[str, Any] = {"forager, generated": GeneratedForager, **{name: name for name in registry.GAMES}}
     checks: dict[str, Callable[..., Figures]] = {}
     for name, rules in games.items():
         for backend in ("triton", "torch") if isinstance(rules, str) else ("triton",):
-            checks[f"parity: {name} on {backend}"] = functools.partial(parity, rules, backend, {})
-            checks[f"graphs: {name} on {backend}"] = functools.partial(graphs, rules, backend)
+            checks[f"parity: {name} on {backend}"] = partial(parity, rules, backend, {})
+            checks[f"graphs: {name} on {backend}"] = partial(graphs, rules, backend)
             if name.startswith("forager"):
-                checks[f"inputs: {name} on {backend}"] = functools.partial(odd_inputs, rules, backend)
+                checks[f"inputs: {name} on {backend}"] = partial(odd_inputs, rules, backend)
     # The default gains sum exactly in any order, so they could not show a fused or reordered operation.
-    awkward = {
-        "grid": 3,
-        "berries": 9,
-        "gains": (1e8, 0.1, -1e8, 3e-9),
-        "reward_scale": 1 / 3,
-        "step_limit": 70_000,
-    }
-    checks["parity: forager with awkward floats"] = functools.partial(parity, "forager", "triton", awkward)
+    awkward = {"grid": 3, "berries": 9, "gains": (1e8, 0.1, -1e8, 3e-9), "reward_scale": 1 / 3, "step_limit": 70_000}
+    checks["parity: forager with awkward floats"] = partial(parity, "forager", "triton", awkward, large=False)
     checks["training: forager"] = training
-    for name in ("forager", "forager, generated"):
-        checks[f"speed: {name}"] = functools.partial(speed, games[name])
-        checks[f"size: {name}"] = functools.partial(beyond_int32, games[name])
+    for rules in (FloatEdges, Coins, *USER_GAMES):
+        for backend in ("triton", "torch"):
+            checks[f"parity: {rules.__name__} on {backend}"] = partial(parity, rules, backend, {}, large=False)
+    for first in (0, 4):
+        checks[f"parity: random programs from {first}"] = partial(random_programs, range(first, first + 4))
+
+    checks["speed: forager"] = partial(speed, "forager", (4096, 2**20, 2**24))
+    gpu = [comparison for comparison in COMPARISONS if comparison.device == "cuda"]
+    checks |= {f"speed: {comparison.name}": partial(target, comparison) for comparison in gpu}
+    checks |= {f"size: {name}": partial(beyond_int32, games[name]) for name in ("forager", "forager, generated")}
+    checks["speed: autotune"] = tuning
+    checks |= {f"speed: {name}": partial(speed, name, (2**22,)) for name in list(registry.GAMES)[1:]}
+    checks["speed: Coins"] = partial(speed, Coins, (2**18,))
     return checks

@@ -45,7 +45,7 @@ class Env:
             "_blocked",
             "_device",
         ),
-        *("_first_row", "_game", "_hidden_state", "_outputs", "_plain", "_remake"),
+        *("_first_row", "_game", "_hidden_state", "_on_cpu", "_outputs", "_plain", "_remake"),
     )
 
     def __init__(
@@ -54,6 +54,7 @@ class Env:
         game = self._game = backend.game
         self._backend = backend
         self._device = backend.device
+        self._on_cpu = backend.device.type == "cpu"
         self._first_row = first_row
         self._remake = remake
         self._hidden_state = hidden_state
@@ -164,7 +165,7 @@ class Env:
             type(actions) is Tensor
             and actions.dtype in self._action_dtypes
             and actions.shape == self._action_shape
-            and actions.device == self._device
+            and (actions.is_cpu if self._on_cpu else actions.device == self._device)
             and actions.is_contiguous()
         ):
             actions = self._game.actions.conform(actions, self.num_envs, self._device)

@@ -60,15 +60,15 @@ class Pool:
         ]
 
     def take(self) -> list[Tensor]:
-        tensors = []
+        tensors, references, from_numpy = [], sys.getrefcount, torch.from_numpy
         for arrays, shape, dtype in self._pools:
             for array in arrays:
-                if sys.getrefcount(array) == _UNUSED:
+                if references(array) == _UNUSED:
                     break
             else:
                 array = _aligned_array(shape, dtype)
                 arrays[:] = [*arrays[1 - POOL_DEPTH :], array]
-            tensors.append(torch.from_numpy(array))
+            tensors.append(from_numpy(array))
         return tensors
 
 

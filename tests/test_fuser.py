@@ -18,6 +18,7 @@ from simulacrum.kernels import generate, simd
 from . import random_programs
 from .games import USER_GAMES
 from .games.coins import Coins
+from .games.float_edges import FloatEdges
 from .support import assert_matches_torch, assert_same, make, needs_triton, play, random_actions
 
 FUSED = ["simd", pytest.param("triton", marks=needs_triton)]
@@ -160,6 +161,11 @@ IDIOMS = {
 @pytest.mark.parametrize("name", IDIOMS)
 def test_idioms(name, backend):
     assert_matches_torch(IDIOMS[name], backend, n=19, steps=4)
+
+
+@pytest.mark.parametrize("backend", FUSED)
+def test_float_edges(backend):
+    assert_matches_torch(FloatEdges, backend, n=250, steps=2)
 
 
 @pytest.mark.parametrize("rules", [Coins, *USER_GAMES], ids=lambda rules: rules.__name__)

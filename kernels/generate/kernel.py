@@ -33,6 +33,7 @@ TARGET = Target(
     rewrites=(
         rewrites.remainder_in_limbs,
         rewrites.division_as_products,
+        rewrites.comparison_off_zero,
         rewrites.table_in_a_word,
         rewrites.table_as_selects,
     ),

@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import llvmlite
@@ -70,6 +71,15 @@ def default_tuning(plan: Plan, machine: simd.Machine) -> simd.Tuning:
 class SimdKernel(Kernel):
     backend = "simd"
     check_steps = 48
+    choices = MappingProxyType(
+        {
+            "threads": [2**power for power in range(torch.get_num_threads().bit_length())],
+            "lanes": (8, 16, 32, 64),
+            "reset_lanes": (2, 4, 8, 16),
+            "tile": (64, 256, 1024, 2048, 4096, 16384),
+            "unroll": (1, 2),
+        }
+    )
 
     def __init__(
         self,
@@ -85,13 +95,6 @@ class SimdKernel(Kernel):
         self.layout.lanes = self.tuning.lanes
         self.check_rows = 3 * self.tuning.lanes + 5
         self.source = simd.emit_module(self.plan, self.machine, self.tuning)
-        self.choices = {
-            "threads": [2**power for power in range(torch.get_num_threads().bit_length())],
-            "lanes": (8, 16, 32, 64),
-            "reset_lanes": (2, 4, 8, 16),
-            "tile": (64, 256, 1024, 2048, 4096, 16384),
-            "unroll": (1, 2),
-        }
 
     def identity(self) -> object:
         return self.source, [table.digest for table in self.plan.tables], self.machine
@@ -160,9 +163,9 @@ class SimdLauncher(Launcher):
             threads,
             *map(_address, out),
         )
-        if status == simd.BAD_ACTION:
-            self.kernel.game.actions.raise_if_bad(actions)
         if status:
+            if status == simd.BAD_ACTION:
+                self.kernel.game.actions.raise_if_bad(actions)
             self._raise_fault(status)
 
     def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:

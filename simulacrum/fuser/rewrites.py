@@ -121,6 +121,18 @@ def sum_in_integers(build: Builder, node: Node) -> Node | None:
     return build("mul", build("convert", total, kind=node.kind), 2.0**exponent)
 
 
+def comparison_off_zero(build: Builder, node: Node) -> Node | None:
+    """x < 0 as x <= the float just below 0. Triton 3.6 turns `where(x < 0, x, 0)` into a min, which keeps a -0."""
+    if node.op not in ("lt", "le") or not is_float(node.args[0].kind):
+        return None
+    a, b = node.args
+    tiny = float(np.finfo(NUMPY_TYPES[a.kind]).smallest_subnormal) * (1 if node.op == "le" else -1)
+    other = "le" if node.op == "lt" else "lt"
+    if b.is_const and b.attr == 0:
+        return build(other, a, tiny)
+    return build(other, -tiny, b) if a.is_const and a.attr == 0 else None
+
+
 def table_in_a_word(build: Builder, node: Node) -> Node | None:
     """A small table of small integers, as a shift of one constant."""
     if node.op != "lookup" or is_float(node.kind) or len(node.attr) > 31:

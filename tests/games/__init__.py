@@ -1,4 +1,4 @@
-"""Games as users write them. All but `coins` were written from the docs alone, and are fused unchanged."""
+"""Games as users write them. Those in USER_GAMES were written from the docs alone, and are fused unchanged."""
 
 from .keys_and_doors import KeysAndDoors
 from .lander import Lander

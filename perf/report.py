@@ -1,0 +1,167 @@
+"""Measures everything on the performance page and writes it again: `python -m perf.report`.
+
+It needs the `rivals` extra and a quiet machine. GPU rows come from `perf/gpu-check.json`, if that exists.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import simulacrum
+from simulacrum import registry, timing
+from simulacrum.cli.common import rate
+from simulacrum.files import write_atomically
+from simulacrum.game import CPU
+from tests.games import USER_GAMES
+from tests.games.coins import Coins
+
+from .comparisons import COMPARISONS, Unavailable, forager_rival, stepper
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "performance.md"
+START, END = "<!-- measured: begin -->\n", "<!-- measured: end -->\n"
+SIZES = [4**power for power in range(11)]
+RIVALS = {"Numba": "numba", "JAX, scan": "jax-scan", "JAX, jit": "jax-jit"}
+NOT_MEASURED = "not yet measured"
+FIRST_STEP = """
+import time, torch
+start = time.perf_counter()
+import simulacrum
+env = simulacrum.make("forager", 8192); env.reset(seed=0); env.step(env.sample_actions())
+print(time.perf_counter() - start)
+"""
+
+
+def table(head: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    head = list(head)
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, ["---"] * len(head), *rows))
+
+
+def seconds(call: timing.Call) -> float:
+    return timing.Spread.of(timing.race({"it": call}, CPU, rounds=5)["it"]).median
+
+
+def target_rows(gpu: dict[str, Any]) -> Iterable[list[str]]:
+    for comparison in COMPARISONS:
+        print(comparison.name, flush=True)
+        try:
+            ratio = (
+                gpu.get(f"speed: {comparison.name}", {}) if comparison.device == "cuda" else comparison.measure()
+            ).get("ratio")
+        except Unavailable:
+            ratio = None
+        measured = f"**{ratio['median']:.3g}** ({ratio['low']:.3g} to {ratio['high']:.3g})" if ratio else NOT_MEASURED
+        yield [f"`{comparison.name}`", f"{comparison.at_least:.3g}", measured]
+
+
+def latency_rows(gpu: dict[str, Any]) -> Iterable[list[str]]:
+    figures = gpu.get("speed: forager", {}).get("by_num_envs", {}).get("4096", {})
+    for name, most in (("step", 25), ("step with out", 10), ("step in a graph", 4)):
+        yield [name, f"{most} µs", f"{figures[name]['microseconds']:.1f} µs" if name in figures else NOT_MEASURED]
+
+
+def game_rows() -> Iterable[list[str]]:
+    torch.set_num_threads(1)
+    games: list[Any] = [*registry.GAMES, Coins, *USER_GAMES]
+    for rules in games:
+        n = 8192 if isinstance(rules, str) else 1024
+        env = simulacrum.make(rules, n, backend="simd")
+        times = timing.race(
+            {"simd": timing.stepper(env), "torch": stepper(rules, n, CPU, backend="torch")}, CPU, rounds=5
+        )
+        speed, ratio = n / timing.Spread.of(times["simd"]).median, timing.speedup(times["simd"], times["torch"]).median
+        yield [getattr(rules, "__name__", rules), f"{n:,}", rate(speed), f"{ratio:.0f}", f"{env.bytes_per_step:,}"]
+
+
+def first_step_seconds() -> tuple[float, float]:
+    runs = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            command, environment = [sys.executable, "-c", FIRST_STEP], {**os.environ, "XDG_CACHE_HOME": cache}
+            runs.append([float(subprocess.check_output(command, env=environment, cwd=HERE.parent)) for _ in range(2)])
+    cold, warm = map(statistics.median, zip(*runs, strict=True))
+    return cold, warm
+
+
+def plot(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    def ours(threads: int, backend: str) -> Callable[[int], float]:
+        def speed(n: int) -> float:
+            torch.set_num_threads(threads)
+            return n / seconds(stepper("forager", n, CPU, backend=backend))
+
+        return speed
+
+    def rival(tool: str) -> Callable[[int], float]:
+        def speed(n: int) -> float:
+            torch.set_num_threads(1)
+            call, steps = forager_rival(tool, n, CPU)
+            return n * steps / seconds(call)
+
+        return speed
+
+    curves = {
+        "simulacrum, 2 threads": (ours(2, "simd"), SIZES),
+        "simulacrum": (ours(1, "simd"), SIZES),
+        **{name: (rival(tool), SIZES if tool == "numba" else SIZES[:9:2]) for name, tool in RIVALS.items()},
+        "the same rules in eager torch": (ours(1, "torch"), SIZES[:9]),
+    }
+    figure = Figure(figsize=(7.5, 4.4), layout="constrained")
+    axes = figure.subplots()
+    for name, (speed, sizes) in curves.items():
+        print(name, flush=True)
+        axes.loglog(
+            sizes,
+            list(map(speed, sizes)),
+            marker="o",
+            markersize=3,
+            linewidth=2.5 if "simulacrum" in name else 1.2,
+            label=name,
+        )
+    axes.set(xlabel="instances", ylabel="steps per second", title="Forager on a CPU, one thread unless stated")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    saved = HERE / "gpu-check.json"
+    report = json.loads(saved.read_bytes()) if saved.exists() else {"checks": [], "rehearsal": True}
+    gpu = {} if report["rehearsal"] else {check["check"]: check for check in report["checks"]}
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "llvmlite", "numba", "jax", "gymnax", "gymnasium", "envpool")
+    )
+    hardware, (cold, warm) = timing.hardware(CPU), first_step_seconds()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache  # The page shows untuned defaults.
+        targets, games = list(target_rows(gpu)), list(game_rows())
+        plot(PAGE.with_suffix(".png"))
+    sections = [
+        f"CPU: {hardware}. GPU: {report['hardware'] if gpu else 'none yet'}. Libraries: {libraries}.\n",
+        "![Steps per second against batch size](performance.png)\n",
+        "### Gates\n",
+        table(("Gate", "Target", "Measured ratio (quartiles)"), targets),
+        "### Latency on a GPU, 4,096 instances of forager\n",
+        table(("Call", "At most", "Measured"), latency_rows(gpu)),
+        "### Every game, one CPU thread\n",
+        table(("Game", "Instances", "Steps/s", "Times its torch rules", "Bytes a step"), games),
+        "### Start-up\n",
+        f"From `import simulacrum` to forager's first step: {cold:.1f} s with an empty cache, {warm:.1f} s after that.\n",
+    ]
+    page = PAGE.read_text("utf-8")
+    measured = "\n".join(sections)
+    write_atomically(PAGE, (page[: page.index(START)] + START + measured + page[page.index(END) :]).encode())
+
+
+if __name__ == "__main__":
+    main()
