@@ -73,7 +73,7 @@ def parity(rules: Any, backend: str, options: dict[str, Any], setting: Setting, 
     ended = {}
     sizes = ((1, 12), (1001, 100), (2**17 + 3, 12), (2**18 + 3, 12)) if large and backend == "triton" else ((1001, 60),)
     for n, steps in setting.pick(sizes, ((3, 2),)):
-        limit = {"max_steps": 90 if steps > 90 else max(2, steps - 4)}
+        limit: dict[str, Any] = {"max_steps": 90 if steps > 90 else max(2, steps - 4)}
         env = setting.make(rules, n, backend, **limit, **options)
         truth = simulacrum.make(rules, n, backend="torch" if n < 2000 else "simd", **limit, **options)
         expect_same(env.reset(seed=n), truth.reset(seed=n), f"reset of {n}")

@@ -110,7 +110,7 @@ def plot(path: Path) -> None:
 
         return speed
 
-    curves = {
+    curves: dict[str, tuple[Callable[[int], float], list[int]]] = {
         "simulacrum, 2 threads": (ours(2, "simd"), SIZES),
         "simulacrum": (ours(1, "simd"), SIZES),
         **{name: (rival(tool), SIZES if tool == "numba" else SIZES[:9:2]) for name, tool in RIVALS.items()},
@@ -156,7 +156,7 @@ def main() -> None:
         "### Every game, one CPU thread\n",
         table(("Game", "Instances", "Steps/s", "Times its torch rules", "Bytes a step"), games),
         "### Start-up\n",
-        f"From `import simulacrum` to forager's first step: {cold:.1f} s with an empty cache, {warm:.1f} s after that.\n",
+        f"From `import simulacrum` to forager's first step: {cold:.1f} s cold, {warm:.1f} s with the kernel cached.\n",
     ]
     page = PAGE.read_text("utf-8")
     measured = "\n".join(sections)

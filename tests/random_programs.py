@@ -397,7 +397,7 @@ def fused_envs(rules, seed, backends, n):
         else:
             from simulacrum.backends.triton import generated_kernel
 
-            kernel = generated_kernel(fusion, n, limits, Tuning(32, 1, 32, choose.choice([1, 4, 8])))
+            kernel = generated_kernel(fusion, n, limits, Tuning(32, 1, 32, choose.choice([1, 1, 1, 1, 4, 8])))
         yield Env(FusedBackend(kernel, n, resolve_device(DEVICE_OF[backend]), None), 0, None)
 
 

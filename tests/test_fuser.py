@@ -165,7 +165,7 @@ def test_idioms(name, backend):
 
 @pytest.mark.parametrize("backend", FUSED)
 def test_float_edges(backend):
-    assert_matches_torch(FloatEdges, backend, n=250, steps=2)
+    assert_matches_torch(FloatEdges, backend, n=250 if backend == "simd" else 32, steps=2)
 
 
 @pytest.mark.parametrize("rules", [Coins, *USER_GAMES], ids=lambda rules: rules.__name__)

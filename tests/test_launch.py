@@ -34,7 +34,7 @@ with offline.absent_gpu(90), mock.patch.multiple(torch.cuda, **cuda):
 
     _, (usual, grid, given), (again, *_), (shifted, *_), (narrow, *_) = launches
     assert grid == (2, 1, 1) and given["n"] == n and given["ACTIONS"] == actions.data_ptr()
-    assert [given[name] for name in ("OBS", "REWARD", "TERMINATED", "TRUNCATED")] == [x.data_ptr() for x in steps[0][:4]]
+    assert [given[k] for k in ("OBS", "REWARD", "TERMINATED", "TRUNCATED")] == [x.data_ptr() for x in steps[0][:4]]
     assert given["WORDS"] == backend.launcher.memory.tensors["hot32"].data_ptr()
     assert all(x.is_contiguous() for x in steps[0][:4])
     assert again is usual and narrow.src.signature["ACTIONS"] == "*i32"

@@ -1,6 +1,7 @@
 """Runs a newly built kernel beside the torch rules on the CPU, across resets, before anyone relies on it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -18,52 +19,56 @@ _LONGEST_SKIP = 10_000
 
 
 class _RulesFailed(Exception):
-    """The rules raised, perhaps only because of what the check fed them. Nothing further can be compared."""
+    """The rules raised, perhaps only because of what the check fed them."""
 
 
 def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps: int) -> None:
-    game, n = kernel.game, kernel.n
+    game, n, parts = kernel.game, kernel.n, len(kernel.game.observation)
     rules = EagerBackend(game, n, CPU)
     generator = torch.Generator().manual_seed(0)
 
     def both(when: str, call: str, argument: Tensor, count: int | None) -> None:
         expected, got = rules.empty_outputs(count), kernel.empty_outputs(count)
-        try:
+        with _may_fail():
             getattr(rules, call)(argument, expected)
-        except (IndexError, RuntimeError) as error:
-            raise _RulesFailed from error
         getattr(kernel, call)(argument.to(kernel.device), got)
         kernel.check()
         _compare(kernel, when, game.output_names[:count], got, expected)
 
-    def compare_state(when: str) -> None:
-        _compare(
-            kernel,
-            when,
-            list(game.fields),
-            *(list(x.read(list(game.fields)).values()) for x in (kernel, rules)),
-        )
+    def advance(step: int) -> None:
+        if step == 0:
+            with _may_fail():
+                _check_mask_is_respected(rules, generator)
+        if step == steps // 4:
+            both("at a masked reset", "reset", torch.rand(n, generator=generator) < 0.5, parts)
+        if step == steps // 2:  # Put some rows near the step counter's limit, where random play may never get.
+            low, high = limits.get(Cell("t", 0), (0, 0))
+            late = (high - torch.randint(max(1, steps // 2), (n,), generator=generator)).clamp(min=low)
+            t = torch.where((torch.arange(n) % 2 == 0) & (high <= _LONGEST_SKIP), late, rules.buffers["t"])
+            rules.write({"t": t})
+            kernel.write({"t": t.to(kernel.device)})
+        both(f"at step {step}", "step", game.actions.sample(n, generator), None)
+        if step + 1 in (steps // 2, steps):
+            states = (list(each.read(list(game.fields)).values()) for each in (kernel, rules))
+            _compare(kernel, f"after step {step}", list(game.fields), *states)
 
-    parts = len(game.observation)
+    started = False
+    for step in range(steps):
+        try:
+            if not started:
+                both("at the first reset", "restart", rng.instance_seed_torch(step, torch.arange(n)), parts)
+            started = True
+            advance(step)
+        except _RulesFailed:
+            started = False
+
+
+@contextmanager
+def _may_fail() -> Iterator[None]:
     try:
-        both("at the first reset", "restart", rng.instance_seed_torch(0, torch.arange(n)), parts)
-        _check_mask_is_respected(rules, generator)
-        for step in range(steps):
-            if step == steps // 4:
-                mask = torch.rand(n, generator=generator) < 0.5
-                both("at a masked reset", "reset", mask, parts)
-            if step == steps // 2:
-                compare_state(f"after {step} steps")
-                # Put some rows near the step counter's limit, where random play may never get.
-                low, high = limits.get(Cell("t", 0), (0, 0))
-                late = (high - torch.randint(max(1, steps // 2), (n,), generator=generator)).clamp(min=low)
-                t = torch.where((torch.arange(n) % 2 == 0) & (high <= _LONGEST_SKIP), late, rules.buffers["t"])
-                rules.write({"t": t})
-                kernel.write({"t": t.to(kernel.device)})
-            both(f"at step {step}", "step", game.actions.sample(n, generator), None)
-        compare_state(f"after {steps} steps")
-    except _RulesFailed:
-        pass
+        yield
+    except (IndexError, RuntimeError) as error:
+        raise _RulesFailed from error
 
 
 def _check_mask_is_respected(rules: EagerBackend, generator: torch.Generator) -> None:
