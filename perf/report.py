@@ -136,7 +136,7 @@ def plot(path: Path) -> None:
 
 def main() -> None:
     saved = HERE / "gpu-check.json"
-    report = json.loads(saved.read_bytes()) if saved.exists() else {"checks": [], "rehearsal": True}
+    report: Any = json.loads(saved.read_bytes()) if saved.exists() else {"checks": [], "rehearsal": True}
     gpu = {} if report["rehearsal"] else {check["check"]: check for check in report["checks"]}
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("torch", "llvmlite", "numba", "jax", "gymnax", "gymnasium", "envpool")

@@ -1,5 +1,6 @@
 """The environment that users hold. It checks every argument, and is the same on every backend."""
 
+import copy
 import secrets
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -85,7 +86,7 @@ class Env:
     @property
     def params(self) -> Mapping[str, Any]:
         """The keywords that `make` passed to the rules."""
-        return MappingProxyType(self._game.params)
+        return MappingProxyType(copy.deepcopy(self._game.params))
 
     @property
     def bytes_per_step(self) -> int:

@@ -28,3 +28,7 @@ class BadAction(ValueError):
 
 class RowsInteract(FusionError):
     """An instance's result depends on other rows, on its own row's number, or on the batch size."""
+
+
+class TooLarge(FusionError):
+    """The rules are past the fuser's size limit."""

@@ -1,6 +1,6 @@
 """One meaning on every device for the stock torch calls that have several."""
 
-from simulacrum.exact import elementwise, reductions
+from simulacrum.exact import composites, elementwise, reductions
 from simulacrum.exact.mode import ExactMode
 
-__all__ = ["ExactMode", "elementwise", "reductions"]
+__all__ = ["ExactMode", "composites", "elementwise", "reductions"]

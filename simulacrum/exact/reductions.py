@@ -2,6 +2,7 @@
 
 import functools
 import math as python_math
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -172,10 +173,19 @@ def _cross(x: Tensor, other: Tensor, dim: int | None = None) -> Any:
 
 @means("einsum")
 def _einsum(equation: Any, *operands: Any) -> Any:
-    if not isinstance(equation, str) or "->" not in equation or "." in equation:
+    if not isinstance(equation, str) or "->" not in equation:
         return NotImplemented
-    inputs, result = equation.replace(" ", "").split("->")
     tensors = operands if isinstance(operands[0], Tensor) else operands[0]
+    inputs, result = equation.replace(" ", "").split("->")
+    if "..." in inputs:  # Spelled out with letters that the equation does not use.
+        spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+        counts = [
+            x.dim() - len(axes) + 3 if "..." in axes else 0 for axes, x in zip(inputs.split(","), tensors, strict=True)
+        ]
+        spelled = (
+            axes.replace("...", spare[:count][::-1]) for axes, count in zip(inputs.split(","), counts, strict=True)
+        )
+        inputs, result = ",".join(spelled), result.replace("...", spare[: max(counts)][::-1])
     letters = "".join(dict.fromkeys(result + inputs.replace(",", "")))
     product = None
     for axes, tensor in zip(inputs.split(","), tensors, strict=True):

@@ -178,7 +178,13 @@ def _isin(call: Call, x: Any, tests: Any, *, assume_unique: bool = False, invert
 
 
 @operator("bucketize")
-def _bucketize(call: Call, x: Any, edges: Tensor, *, out_int32: bool = False, right: bool = False) -> Cells:
+def _bucketize(call: Call, x: Any, edges: Tensor, *, right: bool = False, side: Any = None, **options: Any) -> Cells:
+    if options.get("sorter") is not None:
+        raise call.unknown(" with a sorter")
     call.dtype = torch.result_type(x, edges)
     values, limits = call.read(x)[..., None], call.read(edges)
-    return values.tape.fold("add", number(~(limits > values) if right else ~(limits >= values)))
+    limits = limits[..., None, :] if edges.dim() > 1 else limits
+    return values.tape.fold("add", number(~(limits > values) if right or side == "right" else ~(limits >= values)))
+
+
+operator("searchsorted")(lambda call, edges, x, **options: _bucketize(call, x, edges, **options))

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from simulacrum.errors import RowsInteract
+from simulacrum.errors import RowsInteract, TooLarge
 from simulacrum.fuser.ir import COMPARISONS, MAX_SCALAR_FIELD, NUMPY_TYPES, Kind, Table, is_float
 from simulacrum.fuser.origins import current_line, refusal
 
@@ -79,7 +79,7 @@ class Tape:
         arrays = (*entry.operands, *(() if entry.source is None else (entry.source,)))
         key = (entry.op, entry.kind, entry.size, entry.attr, *(array.tobytes() for array in arrays))
         if key not in self._interned:
-            if len(self.entries) > 2 * MAX_OPERATIONS or entry.size > MAX_ELEMENTS:
+            if len(self.entries) > MAX_OPERATIONS or entry.size > MAX_ELEMENTS:
                 raise too_large()
             entry.start, entry.origin = self._end, current_line()
             self._end += entry.size
@@ -177,6 +177,7 @@ def too_large(line: str = "") -> Exception:
         f"the rules are too large to fuse: the limits are {MAX_OPERATIONS:,} operations an instance and "
         f"{MAX_ELEMENTS:,} elements in one instance's tensor. {TOO_LARGE}",
         line,
+        TooLarge,
     )
 
 

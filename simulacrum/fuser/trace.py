@@ -13,7 +13,7 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.compare import differing
-from simulacrum.errors import HiddenState, RowsInteract
+from simulacrum.errors import HiddenState, RowsInteract, TooLarge
 from simulacrum.fuser import origins, python_state
 from simulacrum.fuser.builder import Builder
 from simulacrum.fuser.ir import MAX_SCALAR_FIELD, Condition, Node, Program, Routine, walk
@@ -58,6 +58,8 @@ def trace(game: Game, build: Builder) -> Program:
         try:
             smaller = _Probe(game, tape, _FIRST_PROBE, lengths)
             first: Any = smaller.run(("step", "reset", "observe"))
+        except TooLarge:
+            raise
         except (ValueError, RuntimeError, IndexError) as error:
             first = error
         size = next((size for size in _SECOND_PROBES if size not in lengths), _SECOND_PROBES[-1])

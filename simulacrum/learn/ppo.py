@@ -13,7 +13,7 @@ from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.policy import Policy
 
 EVALUATION_EPISODES = 16_384
-LONGEST_EVALUATION = 100_000
+LONGEST_UNLIMITED_EPISODE = 10_000
 
 
 class Progress(NamedTuple):
@@ -127,14 +127,14 @@ def evaluate(policy: Policy, env: Env, seed: int, generator: torch.Generator) ->
     obs, _ = env.reset(seed=seed)
     returns = torch.zeros(env.num_envs, dtype=torch.float64, device=env.device)
     playing = torch.ones_like(returns, dtype=torch.bool)
-    for step in range(LONGEST_EVALUATION):
+    for step in range((env.max_steps or LONGEST_UNLIMITED_EPISODE) + 16):
         obs, reward, terminated, truncated, _ = env.step(policy.act(obs, generator))
         returns += torch.where(playing, reward, 0)
         playing &= ~(terminated | truncated)
         if step % 16 == 15 and not playing.any():
             env.check()
             return returns
-    raise ValueError(f"some episodes had not ended after {LONGEST_EVALUATION:,} steps; set max_steps")
+    raise ValueError(f"some episodes had not ended after {LONGEST_UNLIMITED_EPISODE:,} steps; set max_steps")
 
 
 def train(
