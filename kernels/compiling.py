@@ -1,5 +1,8 @@
 """How every Triton kernel here is compiled."""
 
+import functools
+import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,6 +21,7 @@ def compile_function(design: Design, function: Any, arguments: Sequence[Any]) ->
 
     Two of Triton's passes are switched off through its internals. Where those differ, the kernel is still right.
     """
+    _ensure_writable_cache()
     native = triton._C.libtriton
     optimize = native.llvm.optimize_module
 
@@ -32,6 +36,18 @@ def compile_function(design: Design, function: Any, arguments: Sequence[Any]) ->
         if design.operations > MOST_OPERATIONS_TO_COALESCE:  # That pass takes time quadratic in the program.
             patches.enter_context(_replaced(native.passes.ttgpuir, "add_coalesce", lambda manager: None))
         return function.warmup(*arguments, grid=(1,), num_warps=design.tuning.warps, **EXACT)
+
+
+@functools.cache
+def _ensure_writable_cache() -> Any:
+    """Triton cannot compile without one. The result keeps a temporary folder until the process ends."""
+    try:
+        os.makedirs(triton.knobs.cache.dir, exist_ok=True)
+        return tempfile.TemporaryFile(dir=triton.knobs.cache.dir).close()
+    except OSError:
+        folder = tempfile.TemporaryDirectory()
+        triton.knobs.cache.dir = folder.name
+        return folder
 
 
 @contextmanager

@@ -9,6 +9,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+if os.environ.get("PYTEST_XDIST_WORKER"):  # The workers already fill the cores.
+    torch.set_num_threads(1)
+
 from .support import BACKENDS, DEVICE_OF
 
 

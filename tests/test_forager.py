@@ -162,6 +162,14 @@ def test_a_ported_class_runs_unchanged(backend):
     assert digest(play(env, known_actions())) == KNOWN_DIGEST
 
 
+@pytest.mark.parametrize("backend", ["simd", pytest.param("triton", marks=needs_triton)])
+def test_an_instance_takes_at_most_64_bytes(backend):
+    launcher = make("forager", 4096, backend)._backend.launcher
+    held = [x for value in vars(launcher).values() for x in (value if isinstance(value, tuple | list) else [value])]
+    tensors = {x.data_ptr(): x for x in (*held, *launcher.memory.tensors.values()) if torch.is_tensor(x)}
+    assert 32 < sum(tensor.nbytes for tensor in tensors.values()) / 4096 <= 64
+
+
 def test_a_ported_class_is_packed_with_no_annotation():
     env = make(PortedForager, 1, "simd", action_space=Discrete(4))
     assert env._backend.kernel.layout.bytes_per_row <= 40
@@ -181,7 +189,7 @@ def test_invariants_hold(name):
         (dict(grid=1), ValueError, "grid must be at least 2"),
         (dict(grid=8.0), TypeError, "grid must be an integer"),
         (dict(berries=0), ValueError, "berries must be at least 1"),
-        (dict(berries=10**9), ValueError, "berries must be at most 1024"),
+        (dict(berries=10**9), ValueError, "berries must be at most 256"),
         (dict(gains=()), ValueError, "gains must list"),
         (dict(gains=(1e300,)), ValueError, "gains must be finite as a float32"),
         (dict(gust_chance=1.5), ValueError, "gust_chance must be from 0 to 1"),

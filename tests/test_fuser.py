@@ -1,6 +1,7 @@
 """Whole games and idioms that must fuse, and equal their torch rules."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import simulacrum
 from simulacrum import BatchedEnv, rng
 from simulacrum.backends.fused import Fusion
 from simulacrum.backends.simd import SimdKernel
+from simulacrum.compare import leaves
 from simulacrum.factory import describe
 from simulacrum.fuser.ir import INT64, Cell
 from simulacrum.kernels import generate, simd
@@ -286,3 +288,24 @@ class TestContinuousActions:
         assert env.state_dict()["t"][37] == 0
         with pytest.raises(TypeError, match="floating"):
             env.step(actions.long())
+
+
+@pytest.mark.skipif(not os.environ.get("SIMULACRUM_LARGE_TESTS"), reason="it needs 7 GB: set SIMULACRUM_LARGE_TESTS=1")
+def test_beyond_two_to_the_31_elements():
+    cells, last = 2**13, 40
+
+    def reset(self, mask):
+        start = rng.draw_randint_torch(self.keys, 0, 0, 100).to(torch.int8)[:, None].expand(-1, cells)
+        self.x = torch.where(mask[:, None], start, getattr(self, "x", start))
+
+    def step(self, actions):
+        self.x[rows(self), -1 - actions] = 111
+        return self.x[:, 0]
+
+    rules, n = game(step, _reset_instances=reset, max_steps=2), 2**31 // cells + last + 3
+    env, tail = make(rules, n, "simd"), make(rules, last, "torch", first_row=n - last)
+    assert_same(env.reset(seed=0)[0][-last:], tail.reset(seed=0)[0])
+    actions, out = torch.arange(n) % 3, env.buffers()
+    for _ in range(3):
+        got = {name: x[-last:] for name, x in leaves(env.step(actions, out=out)).items()}
+        assert_same(got, leaves(tail.step(actions[-last:])))

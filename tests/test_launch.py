@@ -51,5 +51,7 @@ with offline.absent_gpu(90), mock.patch.multiple(torch.cuda, **cuda):
 
 
 @needs_triton
-def test_launches():
-    assert "a CUDA graph holds that kernel" in run_python("-c", SCRIPT).stdout
+def test_launches_with_no_writable_cache(tmp_path):
+    (tmp_path / "home").write_text("a file, so nothing can be made under it")
+    printed = run_python("-c", SCRIPT, TRITON_CACHE_DIR=str(tmp_path / "home" / "triton")).stdout
+    assert "a CUDA graph holds that kernel" in printed

@@ -95,7 +95,7 @@ class VectorScope(Scope):
     def gather(self, type: str, element: Callable[[Any], str]) -> Value:
         """One scalar for each lane."""
         code = self.code
-        if self.lanes <= _GATHERED_AT_ONCE:
+        if self.lanes <= 2 * _GATHERED_AT_ONCE:
             return Value(code.vector_of(type, [element(lane) for lane in range(self.lanes)]), type)
         plane = code.stack(type, self.lanes)
         with code.loop(0, self.lanes, _GATHERED_AT_ONCE) as first:

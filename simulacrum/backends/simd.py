@@ -18,6 +18,7 @@ from simulacrum.backends.faults import in_row
 from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
 from simulacrum.backends.memory import Memory
 from simulacrum.fuser import rewrites
+from simulacrum.fuser.ir import walk
 from simulacrum.fuser.plan import Plan, Target
 from simulacrum.game import CPU
 from simulacrum.kernels import simd
@@ -62,7 +63,9 @@ def target_for(machine: simd.Machine) -> Target:
 
 def default_tuning(plan: Plan, machine: simd.Machine) -> simd.Tuning:
     # Wide programs hold more values than there are registers anyway, and fewer lanes compile faster.
-    lanes = 32 if plan.operations < 1500 else 16 if plan.operations < 5000 else 8
+    # A load for each lane is a loop above 8 lanes, and LLVM's time grows with the square of the loops.
+    loads = sum(node.op in ("read", "element") for node in walk(plan.sweeps["step"].roots()))
+    lanes = 8 if loads > 100 or plan.operations >= 5000 else 32 if plan.operations < 1500 else 16
     row_bytes = plan.layout.bytes_per_row + sum(spec.nbytes for spec in plan.game.outputs)
     tile = max(lanes, min(2048, 2 ** (2**18 // row_bytes).bit_length() // 2))
     return simd.Tuning(lanes, min(lanes, 8 if machine.vector_bits > 128 and not plan.layout.arrays else 4), tile)
@@ -93,7 +96,8 @@ class SimdKernel(Kernel):
         self.tuning = tuning or default_tuning(self.plan, self.machine)
         self.game, self.layout, self.restarts_alone = fusion.game, self.plan.layout, fusion.restarts_alone
         self.layout.lanes = self.tuning.lanes
-        self.check_rows = 3 * self.tuning.lanes + 5
+        # Some whole blocks and a short one. The torch rules are slow on a large grid, so that gets fewer.
+        self.check_rows = (3 if self.layout.bytes_per_row < 2048 else 1) * self.tuning.lanes + 5
         self.source = simd.emit_module(self.plan, self.machine, self.tuning)
 
     def identity(self) -> object:

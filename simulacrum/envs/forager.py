@@ -44,7 +44,7 @@ class Forager(BatchedEnv):
     ) -> None:
         super().__init__(n, **base)
         self.grid = whole_number(grid, "grid", 2, 2**31)
-        self.num_berries = whole_number(berries, "berries", 1, 1024)
+        self.num_berries = whole_number(berries, "berries", 1, 256)
         if not hasattr(gains, "__len__") or not 1 <= len(gains) <= 256:
             raise ValueError(f"gains must list 1 to 256 numbers, one for each kind of berry; got {gains!r}")
         self.gains = tuple(real_number(gain, "gains", np.float32) for gain in gains)
