@@ -98,7 +98,7 @@ def test_two_processes_at_once(compiles):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("fsub", "fadd"), ("splat (i8 80)", "splat (i8 81)"), ("mul <4 x i64>", "add <4 x i64>")],
+    [("fsub", "fadd"), ("splat (i8 80)", "splat (i8 81)"), ("urem <", "and <")],
 )
 def test_a_miscompiled_kernel_is_refused_and_not_cached(compiles, monkeypatch, right, wrong):
     """The faults are in the step, in the rarely reached limit, and in the reset."""
@@ -108,7 +108,6 @@ def test_a_miscompiled_kernel_is_refused_and_not_cached(compiles, monkeypatch, r
         assert right in source
         return compile_object(source.replace(right, wrong), machine)
 
-    monkeypatch.setenv("SIMULACRUM_CPU", "baseline" if simd.Machine.host().vector_bits == 512 else "native")
     monkeypatch.setattr(simd, "compile_object", miscompile)
     with pytest.raises(simulacrum.KernelMismatch, match="differs from its torch rules"):
         simulacrum.make("forager", 4)
