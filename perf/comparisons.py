@@ -158,7 +158,7 @@ COMPARISONS: list[Comparison] = [
     *_each("forager-vs-torch-backend", 120, partial(_against_torch, "forager"), (8192,)),
     *_each("forager-vs-copy", 0.4, partial(_against_copy, "forager"), (2**22,)),
     *_each("forager-two-threads-vs-one", 1.6, _against_one_thread, (262144,), threads=2),
-    *_each("forager-two-threads-vs-one", 0.95, _against_one_thread, (64, 2048, 4096), threads=2),
+    *_each("forager-two-threads-vs-one", 0.95, _against_one_thread, (64, 2048, 6144), threads=2),
     *_each("forager-vs-allocating-outputs", 1 / 2, _against_allocation, (1, 64)),
     *_each("forager-with-out-vs-bare-call", 1 / 3, _against_bare_call, (1, 64)),
     *_each("cartpole-vs-gymnasium", 8, partial(_against_library, "gymnasium"), (8192,)),

@@ -6,6 +6,7 @@ import platform
 import re
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -97,7 +98,7 @@ def stepper(env: Env, into_buffers: bool = False) -> Call:
 def captured(call: Call, device: torch.device, times: int = 1) -> Call:
     """A call that does `call` that many times: on a GPU, by replaying a CUDA graph."""
     if device.type != "cuda":
-        return call if times == 1 else lambda: [call() for _ in range(times)]
+        return call if times == 1 else lambda: deque((call() for _ in range(times)), maxlen=0)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device), torch.cuda.graph(graph):
         for _ in range(times):

@@ -22,7 +22,7 @@ def threaded(rules, n, **options):
     return env
 
 
-@pytest.mark.parametrize(("rules", "n"), [("forager", 20_011), (Coins, 1_301)])
+@pytest.mark.parametrize(("rules", "n"), [("forager", 20_011), (Coins, 2_501)])
 def test_the_same_bits_at_any_thread_count(rules, n):
     env, runs = threaded(rules, n, max_steps=4), []
     for threads in (1, 2, 3, 5):

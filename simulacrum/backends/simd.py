@@ -24,7 +24,7 @@ from simulacrum.game import CPU
 from simulacrum.kernels import simd
 
 # A second thread costs a few microseconds to wake, so each must get at least this many operations.
-MIN_OPERATIONS_PER_THREAD = 150_000
+MIN_OPERATIONS_PER_THREAD = 400_000
 
 _REWRITES = (
     rewrites.sum_in_integers,
@@ -160,13 +160,14 @@ class SimdLauncher(Launcher):
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         threads = 1 if self.most_threads == 1 else self._threads()
-        status = self._step(
-            self._address,
-            actions.data_ptr(),
-            self._dtype_numbers[actions.dtype],
-            threads,
-            *map(_address, out),
-        )
+        given, dtype = actions.data_ptr(), self._dtype_numbers[actions.dtype]
+        if len(out) == 5:  # Nearly always. Spelled out, a small batch's step is a tenth quicker.
+            a, b, c, d, e = out
+            status = self._step(
+                self._address, given, dtype, threads, a.data_ptr(), b.data_ptr(), c.data_ptr(), d.data_ptr(), e.data_ptr()
+            )
+        else:
+            status = self._step(self._address, given, dtype, threads, *map(_address, out))
         if status:
             if status == simd.BAD_ACTION:
                 self.kernel.game.actions.raise_if_bad(actions)
