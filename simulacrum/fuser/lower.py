@@ -270,7 +270,7 @@ class Lowering:
                 candidates.append((count * channels, -channels))
         longest = max(candidates, default=(0, -1))
         # A grid with a few cells or a border set apart is still best done as one loop.
-        whole = [(len(ids), -1)] if start == 0 and longest[0] < len(ids) // 4 else []
+        whole = [(len(ids), -1)] if start == 0 and longest[0] < min(len(ids) // 4, 2 * MAX_SCALAR_FIELD) else []
         for length, channels in [*whole, *([longest] if candidates else [])]:
             part = ids[start : start + length].reshape(-1, -channels)
             try:
