@@ -11,6 +11,8 @@ from gymnasium.spaces import Discrete
 import simulacrum
 from simulacrum import BatchedEnv, FusionError
 
+from .support import assert_matches_torch
+
 CALLS = 0
 
 
@@ -48,6 +50,7 @@ def refused(reason):
     def register(member):
         rules = member if isinstance(member, type) else type(member.__name__, (Plain,), {"reward": member})
         CASES[member.__name__] = rules, reason
+        return member
 
     return register
 
@@ -188,6 +191,25 @@ class IgnoresTheMask(Plain):
         self.x = torch.zeros_like(self.x)
 
 
+@refused("changes self.x in rows outside its mask")
+class RarelyShowsIt(IgnoresTheMask):
+    def _step_impl(self, actions):
+        self.x += (self.t == 3)[:, None]
+        return self.x[:, 0], actions == 2
+
+
+@refused("outside its mask")
+class HalvesEveryRow(Plain):
+    def _reset_instances(self, mask):  # here
+        self.x = torch.where(mask[:, None], 0, self.x / 2)
+
+
+@refused("mixes instances")
+class CountsTheMask(Plain):
+    def _reset_instances(self, mask):  # here
+        self.x[mask] = float(mask.all())
+
+
 @refused("observe.. changes the state")
 class ObservingWrites(Plain):
     def observe(self):  # here
@@ -226,6 +248,28 @@ def test_hidden_state_is_not_saved_in_part():
     env.reset(seed=0)
     with pytest.raises(RuntimeError, match=r"cannot be saved whole.*'last'"):
         env.state_dict()
+
+
+def test_a_cached_kernel_does_not_excuse_an_unmasked_reset():
+    simulacrum.make(Plain, 200, backend="simd")
+    with pytest.raises(FusionError, match="outside its mask"):
+        simulacrum.make(IgnoresTheMask, 200, backend="simd")
+
+
+def test_a_reset_may_write_other_rows_with_what_they_hold():
+    class Recomputes(Plain):
+        def _reset_instances(self, mask):
+            self.x[mask] = 0
+            self.reward(None)
+
+        def reward(self, actions):
+            self.last = self.x.sum(1)
+            return self.last
+
+        def state_tensors(self):
+            return {"x": self.x, "last": self.last}
+
+    assert_matches_torch(Recomputes, "simd")
 
 
 def test_the_plain_game_does_fuse():

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.backends.base import Backend, by_row
+from simulacrum.backends.base import Backend
 from simulacrum.backends.eager import EagerBackend
 from simulacrum.compare import first_difference
 from simulacrum.errors import KernelMismatch
-from simulacrum.fuser import origins
 from simulacrum.fuser.ir import Cell, Interval
 from simulacrum.game import CPU
 
@@ -36,9 +35,6 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
         _compare(kernel, when, game.output_names[:count], got, expected)
 
     def advance(step: int) -> None:
-        if step == 0:
-            with _may_fail():
-                _check_mask_is_respected(rules, generator)
         if step == steps // 4:
             both("at a masked reset", "reset", torch.rand(n, generator=generator) < 0.5, parts)
         if step == steps // 2:  # Put some rows near the step counter's limit, where random play may never get.
@@ -69,24 +65,6 @@ def _may_fail() -> Iterator[None]:
         yield
     except (IndexError, RuntimeError) as error:
         raise _RulesFailed from error
-
-
-def _check_mask_is_respected(rules: EagerBackend, generator: torch.Generator) -> None:
-    """A kernel resets only finished rows, which is right only if the rules leave the others alone."""
-    start, mask = rules.read_all(), torch.arange(rules.n) % 2 == 0
-    rules.runner.play(rules.game.actions.sample(rules.n, generator))
-    rules.settle()
-    before = rules.read(list(rules.game.fields))
-    rules.runner.start(mask)
-    rules.settle()
-    for name, old in before.items():
-        kept = torch.where(by_row(mask, old), old, rules.buffers[name])
-        if first_difference([name], [kept], [old]):
-            raise origins.refusal(
-                f"_reset_instances changes self.{name} in rows outside its mask. Write torch.where(mask, new, old)",
-                origins.line_of_hook(rules.game.rules, "_reset_instances"),
-            )
-    rules.write(start)
 
 
 def _compare(

@@ -164,7 +164,15 @@ class SimdLauncher(Launcher):
         if len(out) == 5:  # Nearly always. Spelled out, a small batch's step is a tenth quicker.
             a, b, c, d, e = out
             status = self._step(
-                self._address, given, dtype, threads, a.data_ptr(), b.data_ptr(), c.data_ptr(), d.data_ptr(), e.data_ptr()
+                self._address,
+                given,
+                dtype,
+                threads,
+                a.data_ptr(),
+                b.data_ptr(),
+                c.data_ptr(),
+                d.data_ptr(),
+                e.data_ptr(),
             )
         else:
             status = self._step(self._address, given, dtype, threads, *map(_address, out))

@@ -122,10 +122,14 @@ def _cast(x: Tensor, dtype: Any) -> Any:
 
 @means("to", "type", "type_as", "as_tensor")
 def _to(x: Any, *args: Any, **kwargs: Any) -> Any:
-    for target in (*args, *kwargs.values()):
+    targets = [target for target in (*args, *kwargs.values()) if not isinstance(target, bool)]
+    for target in targets:
         result = _cast(x, target.dtype if isinstance(target, Tensor) else target)
         if result is not NotImplemented:
-            return result
+            places = [
+                t.device if isinstance(t, Tensor) else t for t in targets if isinstance(t, Tensor | torch.device | str)
+            ]
+            return result.to(places[0]) if places else result
     return NotImplemented
 
 

@@ -18,6 +18,7 @@ from simulacrum.fuser import origins, python_state
 from simulacrum.fuser.builder import Builder
 from simulacrum.fuser.ir import MAX_SCALAR_FIELD, Condition, Node, Program, Routine, walk
 from simulacrum.fuser.lower import Lowering, scalar_cells
+from simulacrum.fuser.masks import check_masked_reset
 from simulacrum.fuser.origins import refusal
 from simulacrum.fuser.shadows import Shadows, kind_of
 from simulacrum.fuser.tape import MAX_OPERATIONS, TAGS, Cells, Tape, too_large
@@ -68,6 +69,7 @@ def trace(game: Game, build: Builder) -> Program:
         second = probe.run(("step", "observe", "step", "reset", "observe", "step"))
         if isinstance(first, Exception):
             raise first
+        outside_the_mask = probe.partial_reset()
 
         _check_constants_by_row(game, smaller, probe)
         faults: list[Exception] = []
@@ -80,7 +82,9 @@ def trace(game: Game, build: Builder) -> Program:
             for other, reason in ((calls[0], _VARIES), (first[phase][-1], _SIZE_DEPENDENT)):
                 if not other.same_ids(calls[-1]) and _lower(lowering, other, faults) != routines[phase]:
                     raise refusal(reason, _first_divergence(tape, other.arrays(), calls[-1].arrays()) or line)
+        unchosen = _lower(lowering, outside_the_mask, [])
 
+    check_masked_reset(game, routines["step"], unchosen)
     observe = routines["observe"]
     if observe.changed() or any(observe.arrays.values()):
         raise refusal("observe() changes the state. Do that in the step", origins.line_of_hook(game.rules, "observe"))
@@ -233,6 +237,13 @@ class _Probe:
                     self.python_change = max(self.python_change, name)
         return recordings
 
+    def partial_reset(self) -> Recording:
+        """What a reset does to a row outside its mask."""
+        mask = torch.tensor([True] * (self.n - 1) + [False])
+        self._run("reset", list(self.game.fields), lambda: self.runner.start(mask))
+        state = {name: self.shadows.read(getattr(self.runner.rules, name)).handles for name in self.game.fields}
+        return Recording({name: handles[-1].reshape(-1) // TAGS for name, handles in state.items()}, [], [], [])
+
     def constants(self) -> dict[str, Tensor]:
         game, attributes = self.game, vars(self.runner.rules).items()
         tensors = {
@@ -255,7 +266,8 @@ class _Probe:
             return torch.empty((*([] if rows is None else [rows]), *shape), dtype=dtype)
         return self.shadows.tensor(self.tape.input(op, kind_of(dtype), name, shape, rows), dtype)
 
-    def _call(self, phase: str, fields: Sequence[str], hook: Callable[[], list[Tensor]]) -> Recording:
+    def _run(self, phase: str, fields: Sequence[str], hook: Callable[[], Any]) -> Any:
+        """Call a hook on fresh inputs."""
         game, shadows, rules = self.game, self.shadows, self.runner.rules
         line = origins.line_of_hook(game.rules, _HOOKS[phase])
         self._expire()
@@ -281,6 +293,12 @@ class _Probe:
             if not np.array_equal(shadows.read(getattr(rules, name)).handles, handles):
                 raise refusal(f"the rules may not change self.{name}", origins.line_that_changes(game.rules, name))
         game.check_state(self.runner.state())
+        return outputs
+
+    def _call(self, phase: str, fields: Sequence[str], hook: Callable[[], list[Tensor]]) -> Recording:
+        outputs = self._run(phase, fields, hook)
+        game, shadows, rules = self.game, self.shadows, self.runner.rules
+        line = origins.line_of_hook(game.rules, _HOOKS[phase])
         return Recording(
             {name: self._row(getattr(rules, name), line) for name in game.fields},
             [self._row(tensor, line) for tensor in outputs],
