@@ -55,6 +55,11 @@ class ActionSpec:
         return self.low.dtype
 
     @property
+    def kernel_dtypes(self) -> tuple[torch.dtype, ...]:
+        """What a kernel takes with no conversion."""
+        return (self.dtype,) if self.continuous else (torch.int64, torch.int32, torch.uint8)
+
+    @property
     def shape(self) -> torch.Size:
         return self.low.shape
 

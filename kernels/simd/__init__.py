@@ -1,7 +1,7 @@
 """Emits a plan as LLVM vector IR, and compiles it for a CPU."""
 
 from .compile import Machine, compile_object, load_object
-from .module import BAD_ACTION, FAULT_CODES, Context, Tuning, action_dtypes, action_scratch_dtype, emit_module
+from .module import BAD_ACTION, FAULT_CODES, Context, Tuning, action_scratch_dtype, emit_module
 
 __all__ = [
     "BAD_ACTION",
@@ -9,7 +9,6 @@ __all__ = [
     "Context",
     "Machine",
     "Tuning",
-    "action_dtypes",
     "action_scratch_dtype",
     "compile_object",
     "emit_module",

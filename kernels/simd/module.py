@@ -53,10 +53,6 @@ class Context(IntEnum):
     MEMORY = 9
 
 
-def action_dtypes(spec: ActionSpec) -> tuple[torch.dtype, ...]:
-    return (spec.dtype,) if spec.continuous else (torch.int64, torch.int32, torch.uint8)
-
-
 def action_scratch_dtype(spec: ActionSpec) -> torch.dtype:
     if spec.continuous:
         return spec.dtype
@@ -66,7 +62,7 @@ def action_scratch_dtype(spec: ActionSpec) -> torch.dtype:
 def emit_module(plan: Plan, machine: Machine, tuning: Tuning) -> str:
     emitter = _Emitter(plan, machine, tuning)
     emitter.restart()
-    for number, dtype in enumerate(action_dtypes(plan.game.actions)):
+    for number, dtype in enumerate(plan.game.actions.kernel_dtypes):
         emitter.take_actions(number, dtype)
     for name, sweep in plan.sweeps.items():
         emitter.blocks(name, sweep)
@@ -261,7 +257,7 @@ class _Emitter:
 
         span = ("ptr", "%context"), boundary("%thread"), boundary(work.i64("add", "%thread", 1))
         if name == "step":
-            for number in range(len(action_dtypes(self.game.actions))):
+            for number in range(len(self.game.actions.kernel_dtypes)):
                 with work.when(work.i64("icmp eq", _field(work, Context.ACTION_DTYPE), number)):
                     work.call(f"@take{number}", "void", *span)
             with work.when(work.i64("icmp ne", "%threads", 1)):

@@ -28,7 +28,6 @@ class Launcher(ABC):
     """A kernel together with the memory of one batch."""
 
     memory: Memory
-    action_dtypes: tuple[torch.dtype, ...]
     # Whether a CUDA graph has recorded a launch, and so depends on this memory.
     captured = False
 
@@ -122,7 +121,7 @@ class FusedBackend(Backend):
         self.name = kernel.backend
         self._widen = widen
         self._adopt(kernel, kernel.launcher(n, device))
-        self.action_dtypes = self.launcher.action_dtypes
+        self.action_dtypes = self.game.actions.kernel_dtypes
         if self.game.row_tunables:
             tunables = self.game.runner(n, device).tunables()
             for name in self.game.row_tunables:

@@ -133,8 +133,7 @@ class SimdLauncher(Launcher):
         game, plan = kernel.game, kernel.plan
         self.kernel = kernel
         self.memory = Memory(game, kernel.layout, n, device, plan.table_tensors())
-        self.action_dtypes = simd.action_dtypes(game.actions)
-        self._dtype_numbers = {dtype: number for number, dtype in enumerate(self.action_dtypes)}
+        self._dtype_numbers = {dtype: number for number, dtype in enumerate(game.actions.kernel_dtypes)}
         worthwhile = max(1, n * _work_per_row(plan) // MIN_OPERATIONS_PER_THREAD)
         self.most_threads = min(kernel.tuning.threads or worthwhile, self.memory.blocks) if _openmp() else 1
 

@@ -90,9 +90,6 @@ class TritonLauncher(Launcher):
         game, made = kernel.game, kernel.design
         self.kernel, self.device = kernel, device
         self.memory = memory = Memory(game, made.layout, n, device, made.tables)
-        self.action_dtypes = (
-            (game.actions.dtype,) if game.actions.continuous else (torch.int64, torch.int32, torch.uint8)
-        )
         self.log = FaultLog(game.actions, memory.blocks, device, made.faults)
         self.defer_errors = device.type != "cpu"
         scratch = [guarded(array, memory.rows, device) for array in made.scratch]
