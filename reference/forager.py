@@ -30,7 +30,7 @@ class ForagerState:
 
 
 class ForagerReference(ReferenceEnv):
-    """An agent walks a square grid in gusty wind, and eats berries that it cannot see."""
+    """An agent walks a square grid in gusty wind, and eats berries that by default it cannot see."""
 
     state: ForagerState
 
@@ -46,6 +46,7 @@ class ForagerReference(ReferenceEnv):
         step_limit: int = 80,
         reward_scale: float = 10.0,
         reward_step: float = -0.1,
+        see_berries: bool = False,
     ) -> None:
         self.grid = grid
         self.berries = berries
@@ -56,6 +57,7 @@ class ForagerReference(ReferenceEnv):
         self.step_limit = step_limit
         self.reward_scale = float(reward_scale)
         self.reward_step = float(reward_step)
+        self.see_berries = see_berries
 
     def reset(self, seed: int, episode: int = 0) -> ForagerState:
         self.seed_episode(seed, episode)
@@ -119,16 +121,29 @@ class ForagerReference(ReferenceEnv):
     def observe(self, state: ForagerState) -> NDArray[np.float32]:
         x, y = state.pos
         living = state.alive.count(True)
-        return np.array(
-            [
-                np.float32(x) / np.float32(self.grid - 1),
-                np.float32(y) / np.float32(self.grid - 1),
-                state.energy,
-                np.float32(living) / np.float32(self.berries),
-                np.float32(state.t) / np.float32(self.step_limit),
-            ],
-            dtype=np.float32,
-        )
+        obs = [
+            np.float32(x) / np.float32(self.grid - 1),
+            np.float32(y) / np.float32(self.grid - 1),
+            state.energy,
+            np.float32(living) / np.float32(self.berries),
+            np.float32(state.t) / np.float32(self.step_limit),
+        ]
+        if self.see_berries:
+            for k in range(self.berries):
+                obs += self.observe_berry(state, k)
+        return np.array(obs, dtype=np.float32)
+
+    def observe_berry(self, state: ForagerState, k: int) -> list[np.float32]:
+        if not state.alive[k]:
+            return [np.float32(0)] * 4
+        x, y = state.pos
+        berry_x, berry_y = state.berries[k]
+        return [
+            np.float32(berry_x - x) / np.float32(self.grid - 1),
+            np.float32(berry_y - y) / np.float32(self.grid - 1),
+            np.float32(state.kinds[k]) / np.float32(max(len(self.gains) - 1, 1)),
+            np.float32(1),
+        ]
 
     def to_json(self, state: ForagerState) -> dict[str, Any]:
         return {
