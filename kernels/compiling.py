@@ -21,7 +21,7 @@ def compile_function(design: Design, function: Any, arguments: Sequence[Any]) ->
 
     Two of Triton's passes are switched off through its internals. Where those differ, the kernel is still right.
     """
-    _ensure_writable_cache()
+    ensure_writable_cache()
     native = triton._C.libtriton
     optimize = native.llvm.optimize_module
 
@@ -39,7 +39,7 @@ def compile_function(design: Design, function: Any, arguments: Sequence[Any]) ->
 
 
 @functools.cache
-def _ensure_writable_cache() -> Any:
+def ensure_writable_cache() -> Any:
     """Triton cannot compile without one. The result keeps a temporary folder until the process ends."""
     try:
         os.makedirs(triton.knobs.cache.dir, exist_ok=True)

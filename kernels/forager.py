@@ -81,6 +81,8 @@ def design(game: Game, tuning: Tuning) -> Design | None:
     side_bits, kind_bits = (rules.grid - 1).bit_length(), max(1, (kinds - 1).bit_length())
     last_t = min(rules.step_limit, game.max_steps or rules.step_limit)
     berry_bits, t_bits = 2 * side_bits + kind_bits, last_t.bit_length()
+    if rules.see_berries:
+        return None
     if berries > MAX_BERRIES or kinds > MAX_KINDS or max(berry_bits, rules.step_limit.bit_length()) > WORD_BITS:
         return None
 

@@ -49,16 +49,8 @@ def dense_writes_need_staging(routine: Routine) -> bool:
     )
 
 
-class Scope(ABC):
-    """Emits each node once. A scope either spans some rows, or is a loop over cells inside such a scope."""
-
-    narrowest_bits: int
-
-    def __init__(self, plan: Plan, in_loop: bool) -> None:
-        self.plan = plan
-        self.in_loop = in_loop
-        self._values: dict[Node, Value] = {}
-        self._words: dict[Word, Value] = {}
+class Operations(ABC):
+    """A target's arithmetic."""
 
     @abstractmethod
     def constant(self, number: Any, type: str) -> Value: ...
@@ -73,6 +65,27 @@ class Scope(ABC):
 
     @abstractmethod
     def bitcast(self, value: Value, type: str) -> Value: ...
+
+    def _constant(self, number: Any, type: str) -> Value:
+        if type[0] == "i" and type != "i1":
+            half = 2 ** (int(type[1:]) - 1)
+            number = (int(number) + half) % (2 * half) - half
+        return self.constant(number, type)
+
+    def _with(self, op: str, value: Value, number: int) -> Value:
+        return self.apply(op, value, self._constant(number, value.type))
+
+
+class Scope(Operations):
+    """Emits each node once. A scope either spans some rows, or is a loop over cells inside such a scope."""
+
+    narrowest_bits: int
+
+    def __init__(self, plan: Plan, in_loop: bool) -> None:
+        self.plan = plan
+        self.in_loop = in_loop
+        self._values: dict[Node, Value] = {}
+        self._words: dict[Word, Value] = {}
 
     @abstractmethod
     def load(self, array: Array, node: Node) -> Value:
@@ -129,15 +142,6 @@ class Scope(ABC):
 
     def _integer(self, bits: int) -> str:
         return f"i{max(self.narrowest_bits, machine_bits(min(bits, 64)))}"
-
-    def _constant(self, number: Any, type: str) -> Value:
-        if type[0] == "i" and type != "i1":
-            half = 2 ** (int(type[1:]) - 1)
-            number = (int(number) + half) % (2 * half) - half
-        return self.constant(number, type)
-
-    def _with(self, op: str, value: Value, number: int) -> Value:
-        return self.apply(op, value, self._constant(number, value.type))
 
     def _unpacked(self, node: Node) -> Value:
         slot = self.plan.layout.slots[node.attr]

@@ -9,7 +9,7 @@ INCREMENT = tl.constexpr(primitives.MIX_INCREMENT)
 FIRST_SHIFT, FIRST_MULTIPLIER = map(tl.constexpr, primitives.MIX_ROUNDS[0])
 SECOND_SHIFT, SECOND_MULTIPLIER = map(tl.constexpr, primitives.MIX_ROUNDS[1])
 LAST_SHIFT = tl.constexpr(primitives.MIX_LAST_SHIFT)
-BAD_ROW, BAD_VALUE = tl.constexpr(errors.BAD_ROW), tl.constexpr(errors.BAD_VALUE)
+BAD_ENTRY, BAD_VALUE = tl.constexpr(errors.BAD_ENTRY), tl.constexpr(errors.BAD_VALUE)
 FAULT_ROW, FAULT_CODE = tl.constexpr(errors.FAULT_ROW), tl.constexpr(errors.FAULT_CODE)
 RECORD_COLUMNS = tl.constexpr(errors.RECORD_COLUMNS)
 NOWHERE = tl.constexpr(2**31 - 1)
@@ -147,7 +147,7 @@ def report_bad_action(FAULTS, ALARM, ACTIONS, first, bad_at, WIDTH: tl.constexpr
             tl.store(record + BAD_VALUE, value.to(tl.float64).to(tl.int64, bitcast=True))
         else:
             tl.store(record + BAD_VALUE, value.to(tl.int64))
-        tl.store(record + BAD_ROW, first + at // WIDTH + 1)
+        tl.store(record + BAD_ENTRY, first * WIDTH + at + 1)
         tl.store(ALARM, 1)
 
 

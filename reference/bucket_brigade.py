@@ -121,7 +121,7 @@ class BucketBrigadeReference(ReferenceEnv):
 
         return self.state, rewards[0] if self.single_agent else rewards, terminated, {}
 
-    def clock(self, state: BucketBrigadeState) -> int:
+    def time_elapsed(self, state: BucketBrigadeState) -> int:
         """What `max_steps` limits. It counts nights, so that a two-phase game is allowed as many as any other."""
         return state.night
 

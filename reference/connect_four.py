@@ -57,7 +57,7 @@ class ConnectFourReference(ReferenceEnv):
 
     def step(self, action: int) -> tuple[ConnectFourState, NDArray[np.float32], bool, dict[str, Any]]:
         state = self.state
-        mover = self.player(state)
+        mover = self.player_to_move(state)
 
         cells = [list(row) for row in state.board]
         cells[landing_row(state.board, action)][action] = mover + 1
@@ -71,14 +71,14 @@ class ConnectFourReference(ReferenceEnv):
 
         return self.state, reward, won or self.state.t == ROWS * COLUMNS, {}
 
-    def player(self, state: ConnectFourState) -> int:
+    def player_to_move(self, state: ConnectFourState) -> int:
         return state.t % 2
 
     def legal_mask(self, state: ConnectFourState) -> NDArray[np.bool_]:
         return np.array([cell == EMPTY for cell in state.board[ROWS - 1]])
 
     def observe(self, state: ConnectFourState) -> NDArray[np.int8]:
-        player = self.player(state)
+        player = self.player_to_move(state)
         obs = np.zeros((ROWS, COLUMNS, 2), np.int8)
         for plane, seat in enumerate((player, 1 - player)):
             for row, column in discs(state.board, seat):
@@ -87,7 +87,7 @@ class ConnectFourReference(ReferenceEnv):
 
     def action_context(self, state: ConnectFourState, action: int) -> list[int]:
         """The context row of a legal action. Its first two columns are the metadata."""
-        seat = self.player(state)
+        seat = self.player_to_move(state)
         own, other = discs(state.board, seat), discs(state.board, 1 - seat)
         row = landing_row(state.board, action)
 

@@ -95,7 +95,7 @@ class LeducReference(ReferenceEnv):
             reward[1 - loser] = state.chips[loser]
         return state, reward, True, {}
 
-    def player(self, state: LeducState) -> int:
+    def player_to_move(self, state: LeducState) -> int:
         return state.to_move
 
     def legal_mask(self, state: LeducState) -> NDArray[np.bool_]:

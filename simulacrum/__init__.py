@@ -12,18 +12,21 @@ if not (_here / "kernels").is_dir():
     __path__.append(str(_here.parent))
 
 if TYPE_CHECKING:
-    from simulacrum import math, rng
+    from simulacrum import legal, math, rng
     from simulacrum.batched import BatchedEnv, invariant
     from simulacrum.env import Env
+    from simulacrum.episodes import EpisodeStats
     from simulacrum.errors import FusionError, InvariantViolation, KernelMismatch
     from simulacrum.factory import make
     from simulacrum.outputs import Step
     from simulacrum.scalar import ReferenceEnv
+    from simulacrum.scoring import score
     from simulacrum.validation import ValidationError, validate
 
 __all__ = [
     "BatchedEnv",
     "Env",
+    "EpisodeStats",
     "FusionError",
     "InvariantViolation",
     "KernelMismatch",
@@ -31,15 +34,19 @@ __all__ = [
     "Step",
     "ValidationError",
     "invariant",
+    "legal",
     "make",
     "math",
     "rng",
+    "score",
     "validate",
 ]
 
 _HOMES = {
     "BatchedEnv": "batched",
     "Env": "env",
+    "EpisodeStats": "episodes",
+    "score": "scoring",
     "FusionError": "errors",
     "InvariantViolation": "errors",
     "KernelMismatch": "errors",

@@ -1,5 +1,6 @@
 """What an action space allows, and the checks that keep bad actions from being played."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +24,11 @@ class ActionSpec:
     space: Space
     low: Tensor
     high: Tensor
+    names: Sequence[str] = ()  # Of the entries along its last axis, for errors.
+    sizes: Sequence[int] = ()  # The choices in each entry of a discrete action. A legal mask has them end to end.
 
     @classmethod
-    def of(cls, space: Any) -> "ActionSpec":
+    def of(cls, space: Any, names: Sequence[str] = ()) -> "ActionSpec":
         low: Any
         high: Any
         if isinstance(space, spaces.Discrete):
@@ -36,7 +39,7 @@ class ActionSpec:
         elif isinstance(space, spaces.MultiBinary):
             low, high = np.zeros(space.shape, np.int64), np.ones(space.shape, np.int64)
         elif isinstance(space, spaces.Box) and space.dtype in (np.float32, np.float64):
-            return cls(space, torch.tensor(space.low), torch.tensor(space.high))
+            return cls(space, torch.tensor(space.low), torch.tensor(space.high), names)
         elif isinstance(space, spaces.Box) and np.issubdtype(space.low.dtype, np.integer):
             low, high = space.low.astype(np.int64), space.high.astype(np.int64)
         else:
@@ -44,7 +47,7 @@ class ActionSpec:
                 "action_space must be a Gymnasium Discrete, MultiDiscrete, MultiBinary, or a Box of integers, "
                 f"float32 or float64; got {space!r}"
             )
-        return cls(space, torch.tensor(low), torch.tensor(high))
+        return cls(space, torch.tensor(low), torch.tensor(high), names, (np.ravel(high) - np.ravel(low) + 1).tolist())
 
     @property
     def continuous(self) -> bool:
@@ -69,11 +72,30 @@ class ActionSpec:
         return torch.zeros_like(self.low).clamp(self.low, self.high)
 
     def to(self, device: torch.device) -> "ActionSpec":
-        return ActionSpec(self.space, self.low.to(device), self.high.to(device))
+        return ActionSpec(self.space, self.low.to(device), self.high.to(device), self.names, self.sizes)
 
-    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+    def harmless(self, n: int, legal: Tensor | None) -> Tensor:
+        """Good actions for `n` rows: the lowest legal ones, if there is a mask."""
+        return self.neutral.expand(n, *self.shape) if legal is None else self._best(legal.to(torch.uint8))
+
+    def legal_in(self, mask: Tensor, actions: Tensor) -> Tensor:
+        """bool[N, values in one action], for actions within their bounds."""
+        places = (actions - self.low).reshape(len(actions), -1).unbind(1)
+        parts = zip(mask.split(list(self.sizes), 1), places, strict=True)
+        return torch.cat([part.gather(1, place[:, None]) for part, place in parts], 1)
+
+    def _best(self, scores: Tensor) -> Tensor:
+        picks = torch.stack([part.argmax(1) for part in scores.split(list(self.sizes), 1)], 1)
+        return picks.view(-1, *self.shape) + self.low
+
+    def sample(self, n: int, generator: torch.Generator | None = None, legal: Tensor | None = None) -> Tensor:
         """Uniform actions for `n` rows. An unbounded side is taken to lie 10 from the neutral action."""
-        unit = torch.rand((n, *self.shape), dtype=torch.float64, device=self.low.device, generator=generator)
+        if legal is not None:
+            return self._best(torch.rand(legal.shape, device=legal.device, generator=generator).where(legal, -1))
+        return self.at(torch.rand((n, *self.shape), dtype=torch.float64, device=self.low.device, generator=generator))
+
+    def at(self, unit: Tensor) -> Tensor:
+        """The actions that lie these fractions of the way through the space."""
         low = torch.where(self.low.isinf(), self.neutral - 10, self.low).double()
         high = torch.where(self.high.isinf(), self.neutral + 10, self.high).double()
         value = low + unit * (high - low) if self.continuous else (low + unit * (high - low + 1)).floor()
@@ -100,18 +122,27 @@ class ActionSpec:
             converted = converted.masked_fill(converted < 0, 2**63 - 1)
         return converted.contiguous()
 
-    def bad_values(self, actions: Tensor) -> Tensor:
+    def bad_values(self, actions: Tensor, legal: Tensor | None = None) -> Tensor:
         """bool[N, values in one action]."""
         bad = ~actions.isfinite() if self.continuous else (actions < self.low) | (actions > self.high)
-        return bad.reshape(len(actions), -1)
+        bad = bad.reshape(len(actions), -1)
+        return bad if legal is None else bad | ~self.legal_in(legal, actions.clamp(self.low, self.high))
 
-    def raise_if_bad(self, actions: Tensor) -> None:
+    def raise_if_bad(self, actions: Tensor, legal: Tensor | None = None) -> None:
         """Reads the device, so it is for the CPU."""
-        bad = self.bad_values(actions.to(self.dtype))
+        bad = self.bad_values(actions.to(self.dtype), legal)
         if bad.any():
             row, column = bad.nonzero()[0].tolist()
-            raise self.error(row, actions[row].flatten()[column].item(), "No row was stepped.")
+            raise self.error(row, column, actions[row].flatten()[column].item(), "No row was stepped.")
 
-    def error(self, row: int, value: float, outcome: str) -> BadAction:
-        fault = "is not finite" if self.continuous else f"is out of range for {self.space}"
+    def error(self, row: int, column: int, value: float, outcome: str) -> BadAction:
+        low, high = self.low.flatten()[column].item(), self.high.flatten()[column].item()
+        if self.continuous or low <= value <= high:
+            fault = "is not finite" if self.continuous else "is not legal there"
+        elif not self.shape:
+            fault = f"is out of range for {self.space}"
+        else:
+            place = [int(at) for at in np.unravel_index(column, self.shape)]
+            name = f" (the {self.names[place[-1]]})" if self.names else ""
+            fault = f"is out of range for entry {place}{name}, which takes {low} to {high}"
         return BadAction(f"bad action in row {row}: {value} {fault}. {outcome}")

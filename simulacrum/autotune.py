@@ -79,8 +79,9 @@ class _Contender:
         self.tuning = kernel.tuning
         self.env = env = Env(FusedBackend(kernel, n, device, None), 0, None)
         env.reset(seed=0)
-        actions = timing.random_actions(env)[:_COMPARED_STEPS]
-        self.results = leaves([env.step(batch) for batch in actions][-1])
+        generator = torch.Generator(device).manual_seed(0)
+        for _ in range(_COMPARED_STEPS):
+            self.results = leaves(env.step(env.sample_actions(generator)))
         if baseline and (
             difference := first_difference(self.results, self.results.values(), baseline.results.values())
         ):

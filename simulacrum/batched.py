@@ -1,13 +1,15 @@
 """The base class of torch rules."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor
+
+from simulacrum.canvas import Canvas
 
 _Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
@@ -35,6 +37,7 @@ class BatchedEnv(ABC):
     action_space: Space | None = None
     observation_space: Space | None = None
     max_steps: int | None = None
+    action_fields: Sequence[str] = ()  # Names for the entries along an action's last axis, which errors use.
 
     def __init__(
         self,
@@ -76,9 +79,38 @@ class BatchedEnv(ABC):
         """Attributes that `Env.tune` may change during a run, by name: [N, ...] for one value a row."""
         return {}
 
-    def scripted_policies(self) -> dict[str, Callable[[Any], Tensor]]:
-        """Players by name, each from a batch of observations to actions. `validate` uses them to reach goals."""
+    def legal_mask(self) -> Tensor | None:
+        """bool[N, A], true for each action that may be played now. For a MultiDiscrete, each entry's choices in turn."""
+        return None
+
+    def player_to_move(self) -> Tensor | None:
+        """Makes the game turn-based: the seat to move, [N]. Rewards are then [N, seats]."""
+        return None
+
+    def time_elapsed(self) -> Tensor | None:
+        """What `max_steps` limits, [N], if that is not `t`."""
+        return None
+
+    def scripted_policies(self) -> Mapping[str, Callable[..., Tensor]]:
+        """Players by name, each from a batch of observations to actions. `validate` uses them to reach goals.
+
+        One that has a parameter `seeds` also gets fresh int64[N] bits, to use as keys for `simulacrum.rng`.
+        """
         return {}
+
+    def action_metadata(self) -> Tensor | None:
+        """Integers [A, columns]: what is always true of each action."""
+        return None
+
+    def action_context(self, obs: Any) -> Tensor | None:
+        """Integers [N, A, columns]: what each action would do now. It gets only what the player to move can see."""
+        return None
+
+    def describe_action(self, action: Any) -> str | None:
+        return None
+
+    def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:  # noqa: B027
+        """Draw one row, whose fields come as NumPy values."""
 
     @classmethod
     def invariants(cls) -> dict[str, Callable[[Any], Tensor]]:

@@ -11,19 +11,23 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from simulacrum import rng, snapshot
+from simulacrum import legal, rng, snapshot
 from simulacrum.actions import INTEGER_DTYPES
 from simulacrum.backends.base import Backend, by_row
+from simulacrum.canvas import Canvas
 from simulacrum.errors import BadAction
+from simulacrum.guide import LegalActions, uniform_actions
+from simulacrum.interface import Interface
 from simulacrum.outputs import (
     Buffers,
     Observation,
     Step,
-    as_observation,
     as_step,
+    as_view,
     named_outputs,
     output_source,
 )
+from simulacrum.rows import Snapshot, packed_for, row_numbers
 from simulacrum.settings import whole_number
 
 NOT_STARTED = "call reset() or load_state_dict() first: this env has not been started"
@@ -37,16 +41,8 @@ class Env:
     """
 
     __slots__ = (
-        *(
-            "__weakref__",
-            "_action_dtypes",
-            "_action_shape",
-            "_backend",
-            "_batched_spaces",
-            "_blocked",
-            "_device",
-        ),
-        *("_first_row", "_game", "_hidden_state", "_on_cpu", "_outputs", "_plain", "_remake"),
+        *("__weakref__", "_action_dtypes", "_action_shape", "_backend", "_batched_spaces", "_blocked", "_device"),
+        *("_first_row", "_game", "_guide", "_hidden_state", "_on_cpu", "_outputs", "_plain", "_remake"),
     )
 
     def __init__(
@@ -63,13 +59,28 @@ class Env:
         self._action_shape = torch.Size((backend.n, *game.actions.shape))
         self._action_dtypes = backend.action_dtypes
         self._outputs = output_source(game.outputs, backend.n, backend.device)
-        self._plain = None in game.observation and not game.extras
+        self._plain = None in game.observation and len(game.outputs) == 5
+        self._guide = backend.guide()
         self._batched_spaces: dict[str, Space] = {}
 
     @property
     def backend(self) -> str:
-        """What runs a step: "triton", "simd" or "torch"."""
+        """What runs a step: "triton", "simd", "torch", or the name of an outside engine."""
         return self._backend.name
+
+    @property
+    def name(self) -> str:
+        return self._game.name
+
+    @property
+    def interface(self) -> Interface:
+        """The shapes of all that it takes and returns, for code that adapts to any env."""
+        return self._game
+
+    @property
+    def savable(self) -> bool:
+        """Whether `state_dict` and `snapshot` work. An outside engine keeps its state to itself."""
+        return not self._hidden_state
 
     @property
     def num_envs(self) -> int:
@@ -94,12 +105,16 @@ class Env:
         return self._game.bytes_per_step(self._backend.state_traffic())
 
     @property
+    def seats(self) -> int:
+        """How many players a row has, taking turns or acting at once."""
+        return self._game.seats
+
+    @property
     def single_action_space(self) -> Space:
         return self._game.actions.space
 
     @property
     def single_observation_space(self) -> Space:
-        assert self._game.observation_space is not None
         return self._game.observation_space
 
     @property
@@ -119,7 +134,7 @@ class Env:
         mask: Tensor | None = None,
         state: Mapping[str, Tensor] | None = None,
     ) -> tuple[Observation, dict[str, Any]]:
-        """Start new episodes, and return every row's observation and an empty info.
+        """Start new episodes, and return every row's observation, and an info with any legal mask and player.
 
         An int `seed` is hashed with each row's number; an int64[N] tensor gives the instance seeds as they
         are. Without one, rows go on to their next episode, after a first reset from system entropy.
@@ -130,6 +145,7 @@ class Env:
             mask = self._checked_mask(mask)
         if state is not None:
             self._check_row_fields(state)
+        self._backend.check_reset(seeds, mask)
         if self._blocked and (mask is not None or (seeds is None and self._blocked == BROKEN)):
             raise RuntimeError(self._blocked)
         if self._blocked and seeds is None:
@@ -138,20 +154,20 @@ class Env:
 
         backend = self._backend
         with torch.inference_mode(False):
-            obs = backend.empty_observation()
+            view = backend.empty_view()
             rows = torch.ones(self.num_envs, dtype=torch.bool, device=self._device) if mask is None else mask
             self._blocked = BROKEN
             if seeds is not None and mask is None:
-                backend.restart(seeds, obs)
+                backend.restart(seeds, view)
             else:
                 if seeds is not None:
                     self._write_rows(rows, {"seeds": seeds, "episodes": torch.full_like(seeds, -1)})
-                backend.reset(rows, obs)
+                backend.reset(rows, view)
             if state:
                 self._write_rows(rows, state)
-                backend.reset(torch.zeros_like(rows), obs)
+                view = backend.current_view()
         self._blocked = None
-        return as_observation(self._game, obs), {}
+        return as_view(self._game, view)
 
     def step(self, actions: Tensor, out: Any = None) -> Step:
         """Play [N, ...] `actions`. Returns `(obs, reward, terminated, truncated, info)`.
@@ -198,18 +214,100 @@ class Env:
     def buffers(self, /, **tensors: Any) -> Buffers:
         """Check output tensors once, for any number of `step(actions, out=buffers)` calls.
 
-        Keywords are `obs`, `reward`, `terminated`, `truncated`, `final_obs` and the names of the rules'
-        extras. Those left out are allocated here. A fused step into buffers allocates nothing.
+        Keywords are `obs`, `reward`, `terminated`, `truncated`, and the keys of `info`.
+        Those left out are allocated here. A fused step into buffers allocates nothing.
         """
         return Buffers(self._game, self.num_envs, self._device, tensors)
 
     def observe(self) -> Observation:
         """Every row's current observation, such as after `load_state_dict`."""
-        return self.reset(mask=torch.zeros(self.num_envs, dtype=torch.bool, device=self._device))[0]
+        self.check()
+        return self._look()[0]
+
+    def situation(self) -> dict[str, Tensor]:
+        """Every row's current `legal_mask` and `player`, where the game has them."""
+        return self._look()[1] if self._game.situation else {}
 
     def sample_actions(self, generator: torch.Generator | None = None) -> Tensor:
-        """Uniformly random actions on the env's device."""
-        return self._game.actions.to(self._device).sample(self.num_envs, generator)
+        """Uniformly random actions on the env's device. With a legal mask, they are legal now."""
+        mask = self.situation()["legal_mask"] if self._game.masked else None
+        return self._game.actions.to(self._device).sample(self.num_envs, generator, mask)
+
+    @property
+    def scripted_players(self) -> list[str]:
+        return list(dict.fromkeys(["uniform", *self._guide.players()]))
+
+    def scripted_actions(self, name: str, rows: Any = None, *, seeds: Tensor | None = None, seen: Any = None) -> Tensor:
+        """What a player from `scripted_players` would do now, in every row or in the chosen `rows`.
+
+        A player that draws uses the bits of the int64[N] `seeds`, or else torch's global generator.
+        `seen` saves observing again: pass the latest result of `reset` or `step`.
+        """
+        if name not in self.scripted_players:
+            raise ValueError(f"{self._game.name} has no player {name!r}; it has: {', '.join(self.scripted_players)}")
+        n, device = self.num_envs, self._device
+        chosen = None if rows is None else row_numbers(rows, n, device)
+        seeds = torch.randint(2**63 - 1, (n,), device=device) if seeds is None else self._seed_tensor(seeds)
+        obs, info = self._look() if seen is None else (seen[0], seen[-1])
+        if name in self._guide.players():
+            return self._guide.play(name, obs, seeds, chosen)
+        actions = uniform_actions(
+            self._game.actions.to(device), seeds, info["legal_mask"] if self._game.masked else None
+        )
+        return actions if chosen is None else actions[chosen]
+
+    def legal_actions(self) -> LegalActions:
+        """Every row's legal ids, packed, with a row of metadata and one of context for each. It waits for a GPU."""
+        if not self._game.masked:
+            raise ValueError(f"{self._game.name} has no legal mask")
+        obs, info = self._look()
+        ids, offsets = legal.pack(info["legal_mask"])
+        return LegalActions(ids, offsets, *self._guide.columns(obs, ids, offsets))
+
+    def describe_action(self, action: Any, row: int = 0) -> str:
+        """In words, what this action means in that row."""
+        row, spec = whole_number(row, "row", 0, self.num_envs - 1), self._game.actions
+        given = spec.conform(torch.as_tensor(action).cpu()[None], 1, torch.device("cpu"))
+        if spec.bad_values(given).any():
+            raise ValueError(f"action {given[0].tolist()} is not in {spec.space}")
+        return self._guide.describe(given[0].tolist(), row)
+
+    def picture(self, row: int = 0) -> Canvas:
+        """One row as its game draws it. See `Canvas.image` and `Canvas.text`."""
+        row, canvas = whole_number(row, "row", 0, self.num_envs - 1), Canvas()
+        if self._blocked:
+            raise RuntimeError(self._blocked)
+        fields = self._backend.take_rows(torch.tensor([row], device=self._device)).fields() if self._game.fields else {}
+        self._guide.paint(canvas, {name: x[0].cpu().numpy()[()] for name, x in fields.items()}, row)
+        return canvas
+
+    def snapshot(self, rows: Any = None) -> Snapshot:
+        """A copy of some rows' state. `rows` is a bool[N] mask, or row numbers, which may repeat."""
+        self._check_savable()
+        with torch.inference_mode(False):
+            return Snapshot(self._game, self._backend.take_rows(row_numbers(rows, self.num_envs, self._device)))
+
+    def restore(
+        self, saved: Any, rows: Any = None, *, seeds: Tensor | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """Put a snapshot's rows into `rows`, in order, or its only row into all of them. Returns what `reset` does.
+
+        A copy draws what its original would. For futures of their own, give the rows new instance `seeds`.
+        """
+        self._check_savable()
+        packed, chosen = packed_for(self._game, saved), row_numbers(rows, self.num_envs, self._device, distinct=True)
+        if (count := len(next(iter(packed.tensors.values())))) not in (1, len(chosen)):
+            raise ValueError(f"the snapshot has {count} rows, so it cannot fill {len(chosen)}")
+        seeds = None if seeds is None else self._seed_tensor(seeds, len(chosen))
+        with torch.inference_mode(False):
+            self._backend.put_rows(packed, chosen)
+            if seeds is not None:
+                self._backend.write({"seeds": self._backend.read(["seeds"])["seeds"].index_put_((chosen,), seeds)})
+        return self._look()
+
+    def close(self) -> None:
+        """Release an outside engine. Our own envs hold nothing but tensors."""
+        self._backend.close()
 
     def tune(self, /, mask: Tensor | None = None, **values: Any) -> None:
         """Set attributes that the rules list in `tunable_tensors`. Nothing is recompiled.
@@ -240,10 +338,7 @@ class Env:
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of all state, under the spec's names and dtypes. It loads on any backend and device."""
-        if self._blocked:
-            raise RuntimeError(self._blocked)
-        if self._hidden_state:
-            raise RuntimeError(f"this env's state cannot be saved whole: {self._hidden_state}")
+        self._check_savable()
         self.check()
         with torch.inference_mode(False):
             return snapshot.save(self._game, self._backend.read_all())
@@ -266,6 +361,21 @@ class Env:
     def __repr__(self) -> str:
         return f"<Env {self._game.name}: {self.num_envs} on {self._device}, backend {self.backend!r}>"
 
+    def _look(self) -> tuple[Observation, dict[str, Any]]:
+        if self._blocked:
+            raise RuntimeError(self._blocked)
+        try:
+            with torch.inference_mode(False):
+                return as_view(self._game, self._backend.current_view())
+        except BaseException as error:
+            self._fail(error)
+
+    def _check_savable(self) -> None:
+        if self._blocked:
+            raise RuntimeError(self._blocked)
+        if self._hidden_state:
+            raise RuntimeError(f"this env's state cannot be saved whole: {self._hidden_state}")
+
     def _fail(self, error: BaseException) -> NoReturn:
         if not isinstance(error, BadAction) and (isinstance(error, Exception) or self._backend.interruptible):
             self._blocked = BROKEN
@@ -281,8 +391,12 @@ class Env:
         if not isinstance(seed, Tensor):
             seed = whole_number(seed, "seed", -(2**63), 2**64 - 1)
             return rng.instance_seed_torch(seed, torch.arange(n, device=self._device) + self._first_row)
-        if seed.dtype not in INTEGER_DTYPES:
-            raise TypeError(f"a seed tensor must hold integers, got {seed.dtype}")
+        return self._seed_tensor(seed)
+
+    def _seed_tensor(self, seed: Any, n: int | None = None) -> Tensor:
+        n = self.num_envs if n is None else n
+        if getattr(seed, "dtype", None) not in INTEGER_DTYPES:
+            raise TypeError(f"a seed tensor must hold integers, got {getattr(seed, 'dtype', type(seed).__name__)}")
         if seed.shape != (n,):
             raise ValueError(f"a seed tensor must have shape [{n}], got {list(seed.shape)}")
         return seed.to(self._device, torch.int64)

@@ -1,7 +1,7 @@
 """The errors that callers may want to catch by name, and the record in which a GPU notes one."""
 
-# Columns of that record. Rows and codes are stored plus one, so that zero means none.
-BAD_ROW, BAD_VALUE, FAULT_ROW, FAULT_CODE, RECORD_COLUMNS = range(5)
+# Columns of that record. Entries of the flattened actions, rows and codes are stored plus one: zero means none.
+BAD_ENTRY, BAD_VALUE, FAULT_ROW, FAULT_CODE, RECORD_COLUMNS = range(5)
 
 
 class FusionError(ValueError):
@@ -23,7 +23,7 @@ class HiddenState(FusionError):
 
 
 class BadAction(ValueError):
-    """An action outside its space. It was not played."""
+    """An action outside its space, or not legal. It was not played."""
 
 
 class RowsInteract(FusionError):

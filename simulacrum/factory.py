@@ -181,7 +181,10 @@ def _has_default_device() -> bool:
 
 def check_memory(game: Game, n: int, device: torch.device) -> None:
     """Refuse at once a batch that cannot fit even with its state packed to nothing."""
-    needed = n * (16 + sum(spec.nbytes for spec in game.outputs))
+    check_room(n * (16 + sum(spec.nbytes for spec in game.outputs)), device, f"num_envs = {n:,}")
+
+
+def check_room(needed: int, device: torch.device, what: str) -> None:
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
     elif hasattr(os, "sysconf"):
@@ -189,6 +192,4 @@ def check_memory(game: Game, n: int, device: torch.device) -> None:
     else:
         return
     if needed > total:
-        raise MemoryError(
-            f"num_envs = {n:,} needs at least {needed / 2**30:,.1f} GiB, and {device} has {total / 2**30:,.1f} GiB"
-        )
+        raise MemoryError(f"{what} needs at least {needed / 2**30:,.1f} GiB, and {device} has {total / 2**30:,.1f} GiB")

@@ -2,6 +2,12 @@ from kernels import compiling as compiling
 from kernels import design as design
 from kernels import forager as forager
 from kernels import generate as generate
+from kernels import lanes as lanes
+from kernels import legal as legal
+from kernels import mlp as mlp
 from kernels import offline as offline
+from kernels import policy as policy
+from kernels import returns as returns
 from kernels import simd as simd
+from kernels import training as training
 from kernels import triton_parts as triton_parts

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.game import Game, Spec
+from simulacrum.interface import Interface, Spec
 
 Observation = Any  # A tensor, or a dict of them if that is what the rules' observe() returns.
 
@@ -25,18 +25,22 @@ class Step(NamedTuple):
     info: dict[str, Any]
 
 
-def as_observation(game: Game, parts: Sequence[Tensor]) -> Observation:
+def as_observation(game: Interface, parts: Sequence[Tensor]) -> Observation:
     return parts[0] if None in game.observation else dict(zip(game.observation, parts, strict=True))
 
 
-def as_step(game: Game, tensors: Sequence[Tensor]) -> Step:
+def as_view(game: Interface, tensors: Sequence[Tensor]) -> tuple[Observation, dict[str, Any]]:
     parts = len(game.observation)
-    reward, terminated, truncated, *extras = tensors[parts:-parts]
-    info = {
-        "final_obs": as_observation(game, tensors[-parts:]),
-        **dict(zip(game.extras, extras, strict=True)),
-    }
-    return Step(as_observation(game, tensors[:parts]), reward, terminated, truncated, info)
+    return as_observation(game, tensors[:parts]), dict(zip(game.situation, tensors[parts:], strict=False))
+
+
+def as_step(game: Interface, tensors: Sequence[Tensor]) -> Step:
+    parts = len(game.observation)
+    obs, info = as_view(game, tensors)
+    reward, terminated, truncated, *extras = tensors[parts + len(info) : -parts]
+    info = {"final_obs": as_observation(game, tensors[-parts:]), **info}
+    info.update(zip(game.extras, extras, strict=True))
+    return tuple.__new__(Step, (obs, reward, terminated, truncated, info))
 
 
 def _references(arrays: list[np.ndarray]) -> int:
@@ -100,7 +104,7 @@ class Buffers:
 
     __slots__ = ("_owner", "_tensors", "step")
 
-    def __init__(self, game: Game, n: int, device: torch.device, given: Mapping[str, Any]) -> None:
+    def __init__(self, game: Interface, n: int, device: torch.device, given: Mapping[str, Any]) -> None:
         named = _by_output_name(game, given)
         tensors = []
         for name, spec in zip(game.output_names, game.outputs, strict=True):
@@ -108,16 +112,11 @@ class Buffers:
             if tensor is None:
                 with torch.inference_mode(False):
                     tensor = torch.empty((n, *spec.shape), dtype=spec.dtype, device=device)
-            _check_buffer(name, tensor, spec, n, device)
+            check_buffer(f"out {name}", tensor, (n, *spec.shape), spec.dtype, device)
             tensors.append(tensor)
         if named:
             raise ValueError(f"out has {', '.join(named)}, but a step writes {', '.join(game.output_names)}")
-        spans = sorted(
-            zip((t.data_ptr() for t in tensors), (t.nbytes for t in tensors), game.output_names, strict=True)
-        )
-        for (start, nbytes, name), (following, _, other) in pairwise(spans):
-            if start + nbytes > following:
-                raise ValueError(f"out tensors {name} and {other} overlap in memory")
+        check_disjoint(dict(zip(game.output_names, tensors, strict=True)))
         self._owner = game
         # Aliases of our own keep the checked shapes, whatever the caller later does to the originals.
         self._tensors = [tensor.detach() for tensor in tensors]
@@ -137,26 +136,42 @@ def named_outputs(out: Any) -> Mapping[str, Any]:
     return {**dict(zip(Step._fields, first, strict=False)), **info}
 
 
-def _by_output_name(game: Game, given: Mapping[str, Any]) -> dict[str, Any]:
+def _by_output_name(game: Interface, given: Mapping[str, Any]) -> dict[str, Any]:
     named = {}
     for name, value in given.items():
         if name in ("obs", "final_obs") and isinstance(value, Mapping):
             named.update({f"{name}[{key!r}]": part for key, part in value.items()})
         elif value is not None:
-            named[f"info[{name!r}]" if name in game.extras and name not in Step._fields[:4] else name] = value
+            named[
+                f"info[{name!r}]" if name in (*game.situation, *game.extras) and name not in Step._fields[:4] else name
+            ] = value
     return named
 
 
-def _check_buffer(name: str, tensor: Any, spec: Spec, n: int, device: torch.device) -> None:
+def check_buffer(name: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"out {name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.dtype != spec.dtype:
-        raise TypeError(f"out {name} must have dtype {spec.dtype}, got {tensor.dtype}")
-    if tensor.shape != (n, *spec.shape):
-        raise ValueError(f"out {name} must have shape {[n, *spec.shape]}, got {list(tensor.shape)}")
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
     if tensor.device != device:
-        raise ValueError(f"out {name} is on device {tensor.device}, but the env is on {device}")
+        raise ValueError(f"{name} is on device {tensor.device}, but the batch is on {device}")
     if not tensor.is_contiguous():
-        raise ValueError(f"out {name} must be contiguous, like one time step of a [T, N, ...] buffer")
+        raise ValueError(f"{name} must be contiguous, like one time step of a [T, N, ...] buffer")
     if tensor.requires_grad:
-        raise ValueError(f"out {name} requires grad, and a step is not differentiable")
+        raise ValueError(f"{name} requires grad, and a kernel is not differentiable")
+
+
+def check_disjoint(outputs: Mapping[str, Tensor], inputs: Sequence[Tensor] = ()) -> None:
+    """No contiguous output may share memory with another, or hold the start of an input."""
+    spans = sorted([(x.data_ptr(), x.nbytes, name) for name, x in outputs.items() if x.numel()])
+    for (start, nbytes, name), (following, _, other) in pairwise(spans):
+        if start + nbytes > following:
+            raise ValueError(f"out tensors {name} and {other} overlap in memory")
+    for tensor in inputs:
+        first = tensor.data_ptr()
+        end = first + (tensor.nbytes if tensor.is_contiguous() else 1)
+        for start, nbytes, name in spans:
+            if start < end and first < start + nbytes:
+                raise ValueError(f"out tensor {name} overlaps an input in memory")

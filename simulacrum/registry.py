@@ -28,6 +28,14 @@ GAMES = {
         "simulacrum.envs.mountain_car:MountainCar", "simulacrum.reference.mountain_car:MountainCarReference"
     ),
     "acrobot": Entry("simulacrum.envs.acrobot:Acrobot", "simulacrum.reference.acrobot:AcrobotReference"),
+    "bucket_brigade": Entry(
+        "simulacrum.envs.bucket_brigade.rules:BucketBrigade",
+        "simulacrum.reference.bucket_brigade:BucketBrigadeReference",
+    ),
+    "connect_four": Entry(
+        "simulacrum.envs.connect_four:ConnectFour", "simulacrum.reference.connect_four:ConnectFourReference"
+    ),
+    "leduc": Entry("simulacrum.envs.leduc:Leduc", "simulacrum.reference.leduc:LeducReference"),
 }
 
 

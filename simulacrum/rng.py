@@ -52,7 +52,7 @@ def key_prefix() -> int:
     return _hash(KEY_DOMAIN) % 2**64
 
 
-def _normal(bits: Any, precision: int, to_float: Any) -> Any:
+def normal_from_bits(bits: Any, precision: int, to_float: Any) -> Any:
     """Box and Muller's transform. The logarithm's argument is never zero, so the result is finite."""
     u = to_float(top_bits(bits, precision) + 1) * 2.0**-precision
     v = to_float(bits & (2**precision - 1)) * 2.0**-precision
@@ -99,12 +99,12 @@ def draw_bernoulli(key: int, step: int, slot: int, p: float, index: int = 0) -> 
 
 def draw_normal(key: int, step: int, slot: int, index: int = 0) -> float:
     """A standard normal float64, at most 6.7 from zero."""
-    return _normal(draw_bits(key, step, slot, index), 32, float)
+    return normal_from_bits(draw_bits(key, step, slot, index), 32, float)
 
 
 def draw_normal32(key: int, step: int, slot: int, index: int = 0) -> np.float32:
     """A standard normal float32, at most 5.8 from zero."""
-    return _normal(draw_bits(key, step, slot, index), 24, np.float32)
+    return normal_from_bits(draw_bits(key, step, slot, index), 24, np.float32)
 
 
 def draw_categorical(key: int, step: int, slot: int, weights: Sequence[float], index: int = 0) -> int:
@@ -152,11 +152,11 @@ def draw_bernoulli_torch(keys: Tensor, steps: Word, slot: int, p: float | Tensor
 
 
 def draw_normal_torch(keys: Tensor, steps: Word, slot: int, index: Word = 0) -> Tensor:
-    return _normal(draw_bits_torch(keys, steps, slot, index), 32, Tensor.double)
+    return normal_from_bits(draw_bits_torch(keys, steps, slot, index), 32, Tensor.double)
 
 
 def draw_normal32_torch(keys: Tensor, steps: Word, slot: int, index: Word = 0) -> Tensor:
-    return _normal(draw_bits_torch(keys, steps, slot, index), 24, Tensor.float)
+    return normal_from_bits(draw_bits_torch(keys, steps, slot, index), 24, Tensor.float)
 
 
 def draw_categorical_torch(keys: Tensor, steps: Word, slot: int, weights: Tensor, index: Word = 0) -> Tensor:

@@ -1,5 +1,6 @@
 """Calls a `BatchedEnv`'s hooks in the order of the contract. Eager stepping and tracing both go through it."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -32,6 +33,12 @@ def running_rules() -> Iterator[None]:
         yield
 
 
+def optional_hook(rules: Any, name: str, *arguments: Any) -> Any:
+    """None if the rules use the name for something else, such as a tensor."""
+    hook = getattr(rules, name, None)
+    return hook(*arguments) if inspect.ismethod(hook) else None
+
+
 class Runner:
     def __init__(self, rules: BatchedEnv, actions: ActionSpec, max_steps: int | None) -> None:
         self.rules = rules
@@ -56,7 +63,10 @@ class Runner:
             reward, terminated, truncated, extras = self._unpack(rules._step_impl(actions))
             rules.t = rules.t + 1
             if self.max_steps is not None:
-                truncated = truncated | (rules.t >= self.max_steps)
+                elapsed = optional_hook(rules, "time_elapsed")
+                truncated = truncated | ((rules.t if elapsed is None else elapsed) >= self.max_steps)
+            if (player := self._player()) is not None:  # Whose view the final observation is.
+                extras["final_player"] = player
         return Transition(reward, terminated, truncated, extras)
 
     def observe(self) -> dict[str | None, Tensor]:
@@ -66,6 +76,27 @@ class Runner:
         if isinstance(observation, Mapping):
             return {key: part for key, part in self._batched_dict(observation, "observe()").items()}
         return {None: self._batched(observation, "observe()")}
+
+    def legal_mask(self) -> Tensor | None:
+        with running_rules():
+            mask = optional_hook(self.rules, "legal_mask")
+        if mask is not None:
+            if self.actions.continuous:
+                raise TypeError("legal_mask() is for discrete actions, and these are continuous")
+            shape = (self.rules.n, sum(self.actions.sizes))
+            if self._batched(mask, "legal_mask()").dtype != torch.bool or mask.shape != shape:
+                raise TypeError(f"legal_mask() must be bool[N, {shape[1]}], got {mask.dtype}{list(mask.shape)}")
+        return mask
+
+    def situation(self) -> dict[str, Tensor]:
+        """The legal mask and the player to move, where the rules have them."""
+        mask = self.legal_mask()
+        with running_rules():
+            found = {"legal_mask": mask, "player": self._player()}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+    def view(self) -> list[Tensor]:
+        return [*self.observe().values(), *self.situation().values()]
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that the rules now hold, by attribute name. They are not copies."""
@@ -79,6 +110,12 @@ class Runner:
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             setattr(self.rules, name, tensor)
+
+    def _player(self) -> Tensor | None:
+        player = optional_hook(self.rules, "player_to_move")
+        if player is not None and (self._batched(player, "player_to_move()").dim() != 1 or player.is_floating_point()):
+            raise TypeError(f"player_to_move() must be integers [N], got {player.dtype}{list(player.shape)}")
+        return None if player is None else player.to(torch.int64, copy=True)
 
     def _unpack(self, result: Any) -> Transition:
         if not isinstance(result, tuple | list) or not 2 <= len(result) <= 4:

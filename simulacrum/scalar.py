@@ -9,7 +9,8 @@ from simulacrum import rng
 class ReferenceEnv(ABC):
     """One instance of a game in plain Python, written from its spec to check the fast versions against.
 
-    It keeps its current state in `self.state`, and does not reset itself when an episode ends.
+    It keeps its current state in `self.state`, and does not reset itself when an episode ends. Where the rules have
+    `legal_mask`, `player_to_move` or `time_elapsed`, it has a method of that name that takes a state.
     """
 
     key: int

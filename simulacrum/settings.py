@@ -17,6 +17,12 @@ def whole_number(value: Any, name: str, low: int, high: int = 2**63 - 1) -> int:
     return operator.index(value)
 
 
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
 def positive_number(value: Any, name: str) -> float:
     if real_number(value, name) <= 0:
         raise ValueError(f"{name} must be positive, got {value}")
@@ -32,7 +38,7 @@ def real_number(
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     with np.errstate(over="ignore"):
-        rounded = float(dtype(value))
+        rounded = float(dtype(value if abs(value) < 2**1023 or not isinstance(value, int) else math.inf))
     if not math.isfinite(rounded):
         raise ValueError(f"{name} must be finite as a {dtype.__name__}, got {value}")
     if not low <= rounded <= high:

@@ -11,21 +11,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.game import Game
+from simulacrum.interface import Interface
 
 FORMAT_VERSION = 1
 VERSION_KEY = "_version"
 CONFIG_KEY = "_config"
 
 
-def save(game: Game, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    text = json.dumps(_config(game), sort_keys=True).encode()
+def save(game: Interface, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    text = json.dumps(config_of(game), sort_keys=True).encode()
     config = torch.frombuffer(bytearray(text), dtype=torch.uint8).clone()
     return {VERSION_KEY: torch.tensor(FORMAT_VERSION), CONFIG_KEY: config, **state}
 
 
-def load(game: Game, n: int, saved: Any) -> dict[str, Tensor]:
+def load(game: Interface, n: int, saved: Any) -> dict[str, Tensor]:
     """The state in `saved`, once all of it is known to fit this env."""
+    state = _fields_in(game, saved, [*game.fields, *game.shared])
+    check_fields(game, n, state)
+    return state
+
+
+def load_rows(game: Interface, saved: Any) -> dict[str, Tensor]:
+    """The same for any number of rows, and without what they share."""
+    state = {name: x for name, x in _fields_in(game, saved, list(game.fields)).items() if name not in game.shared}
+    check_fields(game, len(torch.atleast_1d(torch.as_tensor(state["t"]))), state)
+    return state
+
+
+def _fields_in(game: Interface, saved: Any, needed: list[str]) -> dict[str, Tensor]:
     if not isinstance(saved, Mapping):
         raise TypeError(f"a saved state must be a dict from state_dict(), got {type(saved).__name__}")
     try:
@@ -37,22 +50,21 @@ def load(game: Game, n: int, saved: Any) -> dict[str, Tensor]:
         ) from error
     if version != FORMAT_VERSION:
         raise ValueError(f"the state has format version {version}; this release reads version {FORMAT_VERSION}")
+    check_config(game, config)
+    if missing := [name for name in needed if name not in saved]:
+        raise ValueError(f"the state lacks {', '.join(missing)}")
+    return {name: value for name, value in saved.items() if name not in (VERSION_KEY, CONFIG_KEY)}
 
-    ours = _config(game)
+
+def check_config(game: Interface, config: Mapping[str, Any]) -> None:
+    ours = config_of(game)
     for key in [*ours, *config]:
         theirs, mine = config.get(key, "its default"), ours.get(key, "its default")
         if theirs != mine:
             raise ValueError(f"the state was saved with {key} = {theirs}, but this env has {key} = {mine}")
 
-    state = {name: value for name, value in saved.items() if name not in (VERSION_KEY, CONFIG_KEY)}
-    missing = [name for name in (*game.fields, *game.shared) if name not in state]
-    if missing:
-        raise ValueError(f"the state lacks {', '.join(missing)}")
-    check_fields(game, n, state)
-    return state
 
-
-def check_fields(game: Game, n: int, state: Mapping[str, Any]) -> None:
+def check_fields(game: Interface, n: int, state: Mapping[str, Any]) -> None:
     for name, tensor in state.items():
         if name in game.shared:
             shape, dtype = tuple(game.shared[name].shape), game.shared[name].dtype
@@ -70,12 +82,12 @@ def check_fields(game: Game, n: int, state: Mapping[str, Any]) -> None:
             )
 
 
-def _config(game: Game) -> dict[str, Any]:
+def config_of(game: Interface) -> dict[str, Any]:
     """Parameters left at their defaults are omitted, so a release may add one without disowning old states."""
     defaults = {
         name: _plain(parameter.default)
-        for base in reversed(game.rules.__mro__[:-1])
-        for name, parameter in inspect.signature(base.__init__).parameters.items()  # type: ignore[misc]
+        for base in reversed(getattr(game, "rules", object).__mro__[:-1])
+        for name, parameter in inspect.signature(base.__init__).parameters.items()
         if parameter.default is not parameter.empty
     }
     params = {name: _plain(value) for name, value in game.params.items()}

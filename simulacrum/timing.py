@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from simulacrum import legal
 from simulacrum.env import Env
 
 Call = Callable[[], Any]
@@ -88,11 +89,33 @@ def settled(call: Call, device: torch.device) -> Call:
 
 
 def stepper(env: Env, into_buffers: bool = False) -> Call:
-    """Resets the env, and gives a call that steps it with random actions: all outputs and resets, no policy."""
-    env.reset(seed=0)
-    actions, step = itertools.cycle(random_actions(env)).__next__, env.step
-    out = env.buffers() if into_buffers else None
-    return settled(lambda: step(actions(), out), env.device)
+    """Resets the env, and gives a call that steps it with random actions: all outputs and resets, no policy.
+
+    Where there is a legal mask, the call also picks among the legal actions.
+    """
+    _, info = env.reset(seed=0)
+    step, out = env.step, env.buffers() if into_buffers else None
+    if "legal_mask" not in info:
+        actions = itertools.cycle(random_actions(env)).__next__
+        return settled(lambda: step(actions(), out), env.device)
+    choose = _legal_chooser(env)
+    mask = [(out.step.info["legal_mask"].copy_(info["legal_mask"]) if out else info["legal_mask"])]
+
+    def play() -> Any:
+        result = step(choose(mask[0]), out)
+        mask[0] = result.info["legal_mask"]
+        return result
+
+    return settled(play, env.device)
+
+
+def _legal_chooser(env: Env) -> Callable[[torch.Tensor], torch.Tensor]:
+    generator = torch.Generator(env.device).manual_seed(0)
+    bits = torch.randint(2**63 - 1, (_ACTION_BATCHES, env.num_envs), device=env.device, generator=generator)
+    seeds, actions = itertools.cycle(bits.unbind()).__next__, torch.empty_like(bits[0])
+    if env.single_action_space.shape or getattr(env.single_action_space, "start", 0):
+        return lambda mask: env.scripted_actions("uniform", seeds=seeds(), seen=(None, {"legal_mask": mask}))
+    return lambda mask: legal.sample(mask, seeds(), out=actions)
 
 
 def captured(call: Call, device: torch.device, times: int = 1) -> Call:

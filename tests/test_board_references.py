@@ -66,7 +66,7 @@ def test_connect_four_positions(four):
 def test_connect_four_wins(four, columns, winner):
     state, reward, terminated = play(four, columns)
     assert terminated and same_bits(reward, [-1, 1] if winner else [1, -1])
-    assert four.player(state) == 1 - winner
+    assert four.player_to_move(state) == 1 - winner
 
 
 def test_connect_four_lines_do_not_wrap(four):
@@ -81,7 +81,7 @@ def test_connect_four_draw(four):
 def test_connect_four_shows_the_movers_view(four):
     state = play(four, "0000003")[0]
     obs = four.observe(state)
-    assert (obs.dtype, obs.shape, four.player(state)) == (np.int8, (6, 7, 2), 1)
+    assert (obs.dtype, obs.shape, four.player_to_move(state)) == (np.int8, (6, 7, 2), 1)
     assert np.argwhere(obs[..., 0]).tolist() == [[1, 0], [3, 0], [5, 0]]
     assert np.argwhere(obs[..., 1]).tolist() == [[0, 0], [0, 3], [2, 0], [4, 0]]
     assert four.legal_mask(state).tolist() == [False] + [True] * 6
@@ -109,7 +109,7 @@ def test_leduc_whole_tree():
     pending = [(replace(first, cards=cards), Fraction(1, 120)) for cards in permutations(range(6), 3)]
     while pending:
         state, chance = pending.pop()
-        seat, options = game.player(state), list(children(game, state))
+        seat, options = game.player_to_move(state), list(children(game, state))
         contexts = [game.action_context(state, action) for action, *_ in options]
         assert choices.setdefault((seat, game.observe(state).tobytes()), contexts) == contexts
         steps += chance
@@ -124,7 +124,7 @@ def test_leduc_whole_tree():
             if terminated:
                 endings += weight
                 returns[won] += chance / len(options)
-                assert game.player(child) == seat and (game.observe(child)[:8] == game.observe(state)[:8]).all()
+                assert game.player_to_move(child) == seat and (game.observe(child)[:8] == game.observe(state)[:8]).all()
             else:
                 assert won == 0
                 pending.append((child, chance / len(options)))

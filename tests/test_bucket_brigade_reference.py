@@ -140,7 +140,7 @@ def test_a_town_without_fire_lasts_one_night_more_than_min_nights(commitment, st
     _, rewards, ends, _ = zip(*(game.step(RESTING) for _ in range(steps)), strict=True)
     assert ends == (False,) * (steps - 1) + (True,)
     assert sum(rewards).tolist() == [13 * 100.5] * 4
-    assert (game.clock(game.state), game.state.t) == (13, steps)
+    assert (game.time_elapsed(game.state), game.state.t) == (13, steps)
 
 
 def test_a_fought_fire_is_saved_and_a_neglected_one_is_ruined():

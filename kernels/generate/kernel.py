@@ -1,19 +1,17 @@
 """A whole Triton kernel: step a block of rows, list the finished ones, and reset only those."""
 
-import hashlib
-import linecache
 from collections.abc import Sequence
 from typing import Any
 
 from simulacrum.fuser import rewrites
-from simulacrum.fuser.ir import Routine, walk
+from simulacrum.fuser.ir import Node, Routine, walk
 from simulacrum.fuser.layout import Array
 from simulacrum.fuser.plan import Pass, Plan, Target
-from simulacrum.game import Spec
+from simulacrum.interface import Spec
 
 from ..design import Design, Tuning, narrow_tuning
 from ..scope import Value, dense_writes_need_staging, stored_type
-from .ops import Source, identifier
+from .ops import Source, identifier, load_source
 from .rows import NARROW_ROW, Rows, pointer_to
 
 _HEADER = """\
@@ -77,11 +75,7 @@ def generate(plan: Plan, tuning: Tuning) -> Design:
 
 
 def _load(text: str) -> dict[str, Any]:
-    """Triton reads a function's source through `inspect`, which finds it in the line cache."""
-    name = f"<simulacrum kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-    scope: dict[str, Any] = {"__name__": "simulacrum_kernel"}
-    exec(compile(text, name, "exec"), scope)
+    scope = load_source(text)
     return {name: scope[name] for name in ("step", "reset", "refresh") if name in scope}
 
 
@@ -89,7 +83,7 @@ class _Emitter:
     def __init__(self, plan: Plan, tuning: Tuning) -> None:
         self.plan, self.tuning, self.game = plan, tuning, plan.game
         self.source = Source()
-        self.parts = len(self.game.observation)
+        self.parts = len(self.game.view)
         names = self.game.output_names
         self.outputs = [f"{identifier(name).strip('_').upper()}_{at}" for at, name in enumerate(names)]
         staged = {
@@ -125,7 +119,7 @@ class _Emitter:
             source("live = i < count")
             rows = Rows(self.plan, source, block, True, self.tuning.store_run)
             if name == "step":
-                self._take_actions(rows)
+                self._take_actions(rows, sweep.allowed)
             elif name == "reset":
                 source(f"chosen = load_column(MASK, count, {block}, {rows.store_run}) != 0")
             finished = rows.whole(rows.value(sweep.finished))
@@ -148,7 +142,7 @@ class _Emitter:
             "FINISHED": 1,
         }
 
-    def _take_actions(self, rows: Rows) -> None:
+    def _take_actions(self, rows: Rows, allowed: Node | None) -> None:
         source, spec = self.source, self.game.actions
         width, type = spec.low.numel(), stored_type(spec.dtype)
         source(f"bad_at = tl.full([{rows.lanes}], NOWHERE, tl.int32)")
@@ -168,6 +162,9 @@ class _Emitter:
             valid = source.assign(valid, "valid")
             source(f"bad_at = tl.where(live & ~{valid}, tl.minimum(bad_at, {place}), bad_at)")
             rows.actions.append(rows.apply("select", Value(valid, "i1"), action, rows.constant(neutral, type)))
+        if allowed is not None:
+            illegal = f"live & (bad_at == NOWHERE) & ({rows.whole(rows.value(allowed))} == 0)"
+            source(f"bad_at = tl.where({illegal}, i * {width}, bad_at)")
         source("good = live & (bad_at == NOWHERE)")
 
     def _run_pass(self, rows: Rows, sweep: Pass, outputs: Sequence[str], stepped: str) -> bool:
@@ -206,8 +203,7 @@ class _Emitter:
             source("tl.debug_barrier()  # The observation reads what was just written.")
 
         for at, writes in enumerate(sweep.view.outputs):
-            copies = sorted({at, len(outputs) - self.parts + at})
-            rows.store([outputs[copy] for copy in copies], game.outputs[at], writes)
+            rows.store([outputs[place] for place in game.places_of(at, len(outputs))], game.outputs[at], writes)
         self._note_faults(rows, sweep.view, "live")
         return bool(update.faults or sweep.view.faults)
 

@@ -1,6 +1,8 @@
 """The IR's operations as Triton expressions."""
 
+import hashlib
 import itertools
+import linecache
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ import numpy as np
 from simulacrum.fuser.ir import Node
 from simulacrum.fuser.plan import HOISTED, Plan
 
-from ..scope import Scope, Value
+from ..scope import Operations, Scope, Value
 
 _EXPRESSIONS = {
     "add": "{} + {}",
@@ -57,6 +59,15 @@ def identifier(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", text, flags=re.ASCII)[:40]
 
 
+def load_source(text: str) -> dict[str, Any]:
+    """Triton reads a function's source through `inspect`, which finds it in the line cache."""
+    name = f"<simulacrum kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    scope: dict[str, Any] = {"__name__": "simulacrum_kernel"}
+    exec(compile(text, name, "exec"), scope)
+    return scope
+
+
 class Source:
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -86,12 +97,8 @@ class Source:
         self._depth -= 1
 
 
-class TritonScope(Scope):
-    narrowest_bits = 32
-
-    def __init__(self, plan: Plan, source: Source, shape: list[int]) -> None:
-        super().__init__(plan, in_loop=len(shape) > 1)
-        self.source = source
+class TritonOps(Operations):
+    def __init__(self, shape: list[int]) -> None:
         self.shape = shape
 
     def constant(self, number: Any, type: str) -> Value:
@@ -112,20 +119,13 @@ class TritonScope(Scope):
         return Value(template.format(*texts), "i1" if op in ("eq", "ne", "lt", "le") else type)
 
     def convert(self, value: Value, type: str) -> Value:
-        return Value(f"{_atom(self._tensor(value))}.to({triton_type(type)})", type)
+        return Value(f"{_atom(self.tensor(value))}.to({triton_type(type)})", type)
 
     def bitcast(self, value: Value, type: str) -> Value:
-        return Value(f"{_atom(self._tensor(value))}.to({triton_type(type)}, bitcast=True)", type)
+        return Value(f"{_atom(self.tensor(value))}.to({triton_type(type)}, bitcast=True)", type)
 
     def _with(self, op: str, value: Value, number: int) -> Value:
-        return super()._with(op, value._replace(text=self._tensor(value)), number)
-
-    def named(self, node: Node, value: Value) -> Value:
-        self.source.note_origin(node.origin)
-        hint = "v"
-        if node.op == "state":
-            hint = "hoisted_" if node.attr.field == HOISTED else f"{identifier('the ' + node.attr.field)}_"
-        return value if value.text.isidentifier() else Value(self.source.assign(value.text, hint), value.type)
+        return super()._with(op, value._replace(text=self.tensor(value)), number)
 
     def whole(self, value: Value) -> str:
         """The value with this scope's full shape, as joins and loop-carried variables need."""
@@ -133,12 +133,28 @@ class TritonScope(Scope):
             return f"tl.full({self.shape}, {value.text}, {triton_type(value.type)})"
         return (
             value.text
-            if value.text.isidentifier() and not self.in_loop
+            if value.text.isidentifier() and len(self.shape) == 1
             else f"tl.broadcast_to({value.text}, {self.shape})"
         )
 
-    def _tensor(self, value: Value) -> str:
+    def tensor(self, value: Value) -> str:
         return f"tl.full([], {value.text}, {triton_type(value.type)})" if _LITERAL.fullmatch(value.text) else value.text
+
+
+class TritonScope(TritonOps, Scope):
+    narrowest_bits = 32
+
+    def __init__(self, plan: Plan, source: Source, shape: list[int]) -> None:
+        TritonOps.__init__(self, shape)
+        Scope.__init__(self, plan, in_loop=len(shape) > 1)
+        self.source = source
+
+    def named(self, node: Node, value: Value) -> Value:
+        self.source.note_origin(node.origin)
+        hint = "v"
+        if node.op == "state":
+            hint = "hoisted_" if node.attr.field == HOISTED else f"{identifier('the ' + node.attr.field)}_"
+        return value if value.text.isidentifier() else Value(self.source.assign(value.text, hint), value.type)
 
 
 def _atom(text: str) -> str:

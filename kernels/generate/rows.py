@@ -8,7 +8,7 @@ import torch
 from simulacrum.fuser.ir import LOOPS, Node, Write
 from simulacrum.fuser.layout import Array, Word
 from simulacrum.fuser.plan import Plan
-from simulacrum.game import Spec
+from simulacrum.interface import Spec
 
 from ..scope import Value, has_rows, loop_inputs, stored_type
 from .ops import Source, TritonScope, triton_type
@@ -77,7 +77,7 @@ class Rows(TritonScope):
         type = max("i32", self.type_of(node), self.type_of(body), key=lambda type: int(type[1:]))
         neutral = self.constant(0 if fold == "add" else body.interval[fold in ("and", "min")], type)
         total = self.source.assign(
-            f"tl.broadcast_to({self._tensor(neutral)}, {[self.lanes, self._chunk(count)]})", "total"
+            f"tl.broadcast_to({self.tensor(neutral)}, {[self.lanes, self._chunk(count)]})", "total"
         )
         with self.cells(count) as cells:
             term = cells.apply("select", Value(cells.inside, "i1"), cells.value(body, type), neutral)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -76,9 +76,11 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def load_object(code: bytes, symbols: Sequence[str]) -> Any:
+def load_object(code: bytes, symbols: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
     """Maps each symbol to its address. The code is unloaded when the result is dropped."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol, address in (imports or {}).items():
+        builder.import_symbol(symbol, address)
     for symbol in symbols:
         builder.export_symbol(symbol)
     return builder.link(_linker(), f"kernel{next(_library_numbers)}")

@@ -15,7 +15,7 @@ from simulacrum.actions import ActionSpec
 from simulacrum.fuser.ir import Routine, machine_bits, signed_bits
 from simulacrum.fuser.layout import INTEGERS
 from simulacrum.fuser.plan import Pass, Plan
-from simulacrum.game import Spec
+from simulacrum.interface import Spec
 
 from ..scope import stored_type
 from .code import Function, Module, vector_literal, vector_type
@@ -67,8 +67,13 @@ def emit_module(plan: Plan, machine: Machine, tuning: Tuning) -> str:
     for name, sweep in plan.sweeps.items():
         emitter.blocks(name, sweep)
         emitter.part(name, sweep)
+    for name in entries(plan):
         emitter.entry(name)
     return str(emitter.module)
+
+
+def entries(plan: Plan) -> list[str]:
+    return [name for name in plan.sweeps if name != "check"]
 
 
 class _Emitter:
@@ -76,13 +81,13 @@ class _Emitter:
         self.plan, self.machine, self.tuning = plan, machine, tuning
         self.module = Module()
         self.game = plan.game
-        self.parts = len(self.game.observation)
+        self.parts = len(self.game.view)
         self.action_type = stored_type(action_scratch_dtype(self.game.actions))
         self.spares = Context.MEMORY + len(plan.memory)
         self.outputs = self.spares + len(self.game.outputs)
 
     def specs(self, name: str) -> list[Spec]:
-        return self.game.outputs[: {"step": None, "reset": self.parts, "refresh": 0}[name]]
+        return self.game.outputs[: {"step": None, "reset": self.parts}.get(name, 0)]
 
     def function(self, name: str, result: str, scalars: Sequence[str], outputs: int) -> Function:
         pointers = ["list", "input", *(f"out{at}" for at in range(outputs)), *self.plan.memory]
@@ -104,8 +109,7 @@ class _Emitter:
         self.report_faults(rows, update)
         store_arrays(rows, update)
         for at, writes in enumerate(sweep.view.outputs):
-            copies = {at, outputs - self.parts + at}
-            store_output(rows, [f"%out{copy}" for copy in sorted(copies)], game.outputs[at], writes)
+            store_output(rows, [f"%out{place}" for place in game.places_of(at, outputs)], game.outputs[at], writes)
         self.report_faults(rows, sweep.view)
 
     def report_faults(self, rows: Rows, routine: Routine) -> None:
@@ -157,7 +161,7 @@ class _Emitter:
         for key, pointer in memory.items():
             code.do(f"%{key} = getelementptr i8, ptr {pointer}, i64 0")
         outputs = [_pointer(code, self.outputs + at) for at in range(len(specs))]
-        source = _pointer(code, Context.ACTION_SCRATCH if name == "step" else Context.INPUT)
+        source = _pointer(code, Context.ACTION_SCRATCH if name in ("step", "check") else Context.INPUT)
         listed = code.stack("i64", self.tuning.tile + lanes + self.tuning.reset_lanes)
 
         def call(function: str, result: str, scalars: Sequence[object], pointers: Sequence[str]) -> str:
@@ -174,8 +178,10 @@ class _Emitter:
             return [code.offset(x, "i8", code.i64("mul", row, s.nbytes)) for x, s in zip(outputs, specs, strict=True)]
 
         def restart(first: str, count: str) -> None:
-            if specs:
-                with code.when(code.i64("icmp ne", count, 0)):
+            with code.when(code.i64("icmp ne", count, 0)):
+                if name == "check":
+                    _report(code, BAD_ACTION)
+                elif specs:
                     call("@restart", "void", [first, count], outputs[: self.parts])
 
         whole = code.i64("and", "%end", -lanes)
@@ -256,15 +262,21 @@ class _Emitter:
             return "i64", work.i64("smin", row, n)
 
         span = ("ptr", "%context"), boundary("%thread"), boundary(work.i64("add", "%thread", 1))
+
+        def unless_bad(sweep: str) -> None:
+            status = f"load atomic i64, ptr {work.offset('%context', 'i64', int(Context.STATUS))} monotonic, align 8"
+            with work.when(work.i64("icmp ne", work(status), BAD_ACTION)):
+                work.call(f"@{sweep}_part", "void", *span)
+
         if name == "step":
             for number in range(len(self.game.actions.kernel_dtypes)):
                 with work.when(work.i64("icmp eq", _field(work, Context.ACTION_DTYPE), number)):
                     work.call(f"@take{number}", "void", *span)
+            if "check" in self.plan.sweeps:
+                unless_bad("check")
             with work.when(work.i64("icmp ne", "%threads", 1)):
                 work.call(_pointer(work, Context.OMP_BARRIER), "void")
-        status = work(f"load atomic i64, ptr {work.offset('%context', 'i64', int(Context.STATUS))} monotonic, align 8")
-        with work.when(work.i64("icmp ne", status, BAD_ACTION)):
-            work.call(f"@{name}_part", "void", *span)
+        unless_bad(name)
         work.do("ret void")
 
         team = self.module.function(f"{name}_in_team", "void", ["ptr %context"])

@@ -10,7 +10,7 @@ from simulacrum.fuser.layout import Array
 from simulacrum.fuser.plan import Plan
 from simulacrum.primitives import MIX_INCREMENT, MIX_LAST_SHIFT, MIX_ROUNDS
 
-from ..scope import Scope, Value, stored_type
+from ..scope import Operations, Scope, Value, stored_type
 from .code import Function, vector_literal, vector_type
 from .compile import Machine
 
@@ -44,11 +44,8 @@ _INSTRUCTIONS = {
 _GATHERED_AT_ONCE = 4
 
 
-class VectorScope(Scope):
-    narrowest_bits = 8
-
-    def __init__(self, plan: Plan, machine: Machine, code: Function, lanes: int, in_loop: bool) -> None:
-        super().__init__(plan, in_loop)
+class VectorOps(Operations):
+    def __init__(self, machine: Machine, code: Function, lanes: int) -> None:
         self.machine = machine
         self.code = code
         self.lanes = lanes
@@ -91,6 +88,69 @@ class VectorScope(Scope):
         """An i64 with one bit for each lane."""
         bits = self.code(f"bitcast {self.vector('i1')} {flags.text} to i{self.lanes}")
         return bits if self.lanes == 64 else self.code(f"zext i{self.lanes} {bits} to i64")
+
+    def _mix(self, x: Value) -> Value:
+        x = self._with("add", x, MIX_INCREMENT)
+        for shift, multiplier in MIX_ROUNDS:
+            x = self._times(self.apply("xor", x, self._with("lshr", x, shift)), multiplier)
+        return self.apply("xor", x, self._with("lshr", x, MIX_LAST_SHIFT))
+
+    def _times(self, x: Value, factor: int) -> Value:
+        """AVX2 has no 64-bit product. One 32-bit product gives both cross terms, where LLVM would use two."""
+        if self.machine.vector_bits != 256 or self.lanes == 1:
+            return self._with("mul", x, factor)
+        code, low, high = self.code, factor % 2**32, factor >> 32
+        words, halves = self.vector("i64"), vector_type("i32", 2 * self.lanes)
+        swapped = vector_literal([high, low] * self.lanes, "i32")
+        crossed = code(f"mul {halves} {code(f'bitcast {words} {x.text} to {halves}')}, {swapped}")
+        neighbours = code.shuffle(
+            "i32", 2 * self.lanes, crossed, "poison", [lane ^ 1 for lane in range(2 * self.lanes)]
+        )
+        summed = Value(code(f"bitcast {halves} {code(f'add {halves} {crossed}, {neighbours}')} to {words}"), "i64")
+        straight = self._with("mul", self._with("and", x, 2**32 - 1), low)
+        return self.apply("add", straight, self._with("and", summed, -(2**32)))
+
+    def _fmod(self, x: Value, y: Value) -> Value:
+        """Long division, which is exact: double the divisor up to the dividend, then subtract on the way down."""
+        code, type = self.code, x.type
+        vector, infinity = self.vector(type), self.constant(np.inf, type)
+        size, divisor = self.apply("abs", x), self.apply("abs", y)
+        valid = self.apply("and", self.apply("lt", size, infinity), self.apply("lt", self.constant(0, type), divisor))
+        rest = code.variable(vector, self.apply("select", valid, size, self.constant(np.nan, type)).text)
+        step = code.variable(vector, divisor.text)
+
+        def current(pointer: str) -> Value:
+            return Value(code.load(vector, pointer), type)
+
+        with code.repeat() as only_while:
+            doubled = self.apply("add", current(step), current(step))
+            fits = self.apply("le", doubled, current(rest))
+            only_while(code.i64("icmp ne", self.lane_bits(fits), 0))
+            code.store(vector, self.apply("select", fits, doubled, current(step)).text, step)
+        with code.repeat() as only_while:
+            only_while(code.i64("icmp ne", self.lane_bits(self.apply("le", divisor, current(rest))), 0))
+            fits = self.apply("le", current(step), current(rest))
+            code.store(
+                vector,
+                self.apply("select", fits, self.apply("sub", current(rest), current(step)), current(rest)).text,
+                rest,
+            )
+            halved = self.apply("mul", current(step), self.constant(0.5, type))
+            code.store(
+                vector,
+                self.apply("select", self.apply("lt", divisor, current(step)), halved, divisor).text,
+                step,
+            )
+        name = f"llvm.copysign.v{self.lanes}{type}"
+        return Value(code.intrinsic(name, vector, (vector, current(rest).text), (vector, x.text)), type)
+
+
+class VectorScope(VectorOps, Scope):
+    narrowest_bits = 8
+
+    def __init__(self, plan: Plan, machine: Machine, code: Function, lanes: int, in_loop: bool) -> None:
+        VectorOps.__init__(self, machine, code, lanes)
+        Scope.__init__(self, plan, in_loop)
 
     def gather(self, type: str, element: Callable[[Any], str]) -> Value:
         """One scalar for each lane."""
@@ -145,58 +205,3 @@ class VectorScope(Scope):
             constant = vector_literal(table.tolist(), type)
             results.append(code.intrinsic(intrinsic, register, (register, constant), (register, indices)))
         return Value(code.part(type, width * len(results), code.joined(type, width, results), 0, self.lanes), type)
-
-    def _mix(self, x: Value) -> Value:
-        x = self._with("add", x, MIX_INCREMENT)
-        for shift, multiplier in MIX_ROUNDS:
-            x = self._times(self.apply("xor", x, self._with("lshr", x, shift)), multiplier)
-        return self.apply("xor", x, self._with("lshr", x, MIX_LAST_SHIFT))
-
-    def _times(self, x: Value, factor: int) -> Value:
-        """AVX2 has no 64-bit product. One 32-bit product gives both cross terms, where LLVM would use two."""
-        if self.machine.vector_bits != 256:
-            return self._with("mul", x, factor)
-        code, low, high = self.code, factor % 2**32, factor >> 32
-        words, halves = self.vector("i64"), vector_type("i32", 2 * self.lanes)
-        swapped = vector_literal([high, low] * self.lanes, "i32")
-        crossed = code(f"mul {halves} {code(f'bitcast {words} {x.text} to {halves}')}, {swapped}")
-        neighbours = code.shuffle(
-            "i32", 2 * self.lanes, crossed, "poison", [lane ^ 1 for lane in range(2 * self.lanes)]
-        )
-        summed = Value(code(f"bitcast {halves} {code(f'add {halves} {crossed}, {neighbours}')} to {words}"), "i64")
-        straight = self._with("mul", self._with("and", x, 2**32 - 1), low)
-        return self.apply("add", straight, self._with("and", summed, -(2**32)))
-
-    def _fmod(self, x: Value, y: Value) -> Value:
-        """Long division, which is exact: double the divisor up to the dividend, then subtract on the way down."""
-        code, type = self.code, x.type
-        vector, infinity = self.vector(type), self.constant(np.inf, type)
-        size, divisor = self.apply("abs", x), self.apply("abs", y)
-        valid = self.apply("and", self.apply("lt", size, infinity), self.apply("lt", self.constant(0, type), divisor))
-        rest = code.variable(vector, self.apply("select", valid, size, self.constant(np.nan, type)).text)
-        step = code.variable(vector, divisor.text)
-
-        def current(pointer: str) -> Value:
-            return Value(code.load(vector, pointer), type)
-
-        with code.repeat() as only_while:
-            doubled = self.apply("add", current(step), current(step))
-            fits = self.apply("le", doubled, current(rest))
-            only_while(code.i64("icmp ne", self.lane_bits(fits), 0))
-            code.store(vector, self.apply("select", fits, doubled, current(step)).text, step)
-        with code.repeat() as only_while:
-            only_while(code.i64("icmp ne", self.lane_bits(self.apply("le", divisor, current(rest))), 0))
-            fits = self.apply("le", current(step), current(rest))
-            code.store(
-                vector,
-                self.apply("select", fits, self.apply("sub", current(rest), current(step)), current(rest)).text,
-                rest,
-            )
-            halved = self.apply("mul", current(step), self.constant(0.5, type))
-            code.store(
-                vector,
-                self.apply("select", self.apply("lt", divisor, current(step)), halved, divisor).text,
-                step,
-            )
-        name = f"llvm.copysign.v{self.lanes}{type}"
-        return Value(code.intrinsic(name, vector, (vector, current(rest).text), (vector, x.text)), type)

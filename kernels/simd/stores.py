@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simulacrum.fuser.ir import Routine, Write
-from simulacrum.game import Spec
+from simulacrum.interface import Spec
 
 from ..scope import dense_writes_need_staging, loop_inputs, stored_type
 from .code import Function, vector_type

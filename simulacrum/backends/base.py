@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from simulacrum.game import Game
+from simulacrum.guide import Guide, RulesGuide
+from simulacrum.interface import Interface
+from simulacrum.rows import Packed
 
 
 class Backend(ABC):
@@ -14,7 +16,7 @@ class Backend(ABC):
     # Whether an interrupt such as Ctrl-C can leave a step half done.
     interruptible = False
 
-    def __init__(self, game: Game, n: int, device: torch.device) -> None:
+    def __init__(self, game: Interface, n: int, device: torch.device) -> None:
         self.game = game
         self.n = n
         self.device = device
@@ -22,16 +24,16 @@ class Backend(ABC):
         self.action_dtypes: tuple[torch.dtype, ...] = (game.actions.dtype,)
 
     @abstractmethod
-    def restart(self, seeds: Tensor, obs: Sequence[Tensor]) -> None:
+    def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         """Start episode 0 in every row as newly built rules would, keeping only the tunables."""
 
     @abstractmethod
-    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
+    def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         """Start the next episode in the masked rows, and observe all rows."""
 
     @abstractmethod
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
-        """Write the tensors that `Game.outputs` describes."""
+        """Write the tensors that `Interface.outputs` describes."""
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
@@ -40,6 +42,25 @@ class Backend(ABC):
     @abstractmethod
     def write(self, state: Mapping[str, Tensor]) -> None:
         """Replace some state fields and tunables, all or none."""
+
+    def check_reset(self, seeds: Tensor | None, mask: Tensor | None) -> None:  # noqa: B027
+        """Raise if this kind of reset cannot be done."""
+
+    def take_rows(self, rows: Tensor) -> Packed:
+        return Packed(None, {name: x[rows] for name, x in self.read(list(self.game.fields)).items()})
+
+    def put_rows(self, saved: Packed, rows: Tensor) -> None:
+        """`saved` has one row, or as many as `rows`."""
+        fields = saved.fields()
+        self.write(
+            {name: x.index_put_((rows,), fields[name].to(x.device)) for name, x in self.read(list(fields)).items()}
+        )
+
+    def guide(self) -> Guide:
+        return RulesGuide(self.game, self.n, self.device)
+
+    def close(self) -> None:  # noqa: B027
+        pass
 
     def check(self) -> None:  # noqa: B027
         """Wait for the device, and raise any error that it has recorded."""
@@ -55,8 +76,13 @@ class Backend(ABC):
         specs = self.game.outputs[:count]
         return [torch.empty((self.n, *spec.shape), dtype=spec.dtype, device=self.device) for spec in specs]
 
-    def empty_observation(self) -> list[Tensor]:
-        return self.empty_outputs(len(self.game.observation))
+    def empty_view(self) -> list[Tensor]:
+        return self.empty_outputs(len(self.game.view))
+
+    def current_view(self) -> list[Tensor]:
+        view = self.empty_view()
+        self.reset(torch.zeros(self.n, dtype=torch.bool, device=self.device), view)
+        return view
 
 
 def by_row(mask: Tensor, tensor: Tensor) -> Tensor:

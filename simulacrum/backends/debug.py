@@ -13,6 +13,7 @@ from simulacrum.backends.eager import EagerBackend
 from simulacrum.compare import first_difference
 from simulacrum.errors import InvariantViolation, KernelMismatch
 from simulacrum.files import write_atomically
+from simulacrum.game import Game
 from simulacrum.runner import running_rules
 
 
@@ -45,6 +46,7 @@ class DebugBackend(Backend):
     """A kernel never shows a finished row's last state, so the torch rules run beside it and show theirs."""
 
     interruptible = True
+    game: Game
 
     def __init__(self, backend: Backend, failures_dir: str | Path | None) -> None:
         super().__init__(backend.game, backend.n, backend.device)
@@ -54,14 +56,15 @@ class DebugBackend(Backend):
         self.rules.runner.rules.debug = self.rules.newborn["debug"] = True
         self.rules.inspect = lambda: check_invariants(self.rules, failures_dir)
 
-    def restart(self, seeds: Tensor, obs: Sequence[Tensor]) -> None:
-        self._run("restart", seeds, obs)
+    def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
+        self._run("restart", seeds, view)
 
-    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
-        self._run("reset", mask, obs)
+    def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
+        self._run("reset", mask, view)
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
-        self.game.actions.raise_if_bad(actions.cpu())
+        legal = self.rules.runner.legal_mask()
+        self.game.actions.raise_if_bad(actions.cpu(), None if legal is None else legal.cpu())
         self._run("step", actions, out)
 
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from simulacrum import rng
 from simulacrum.backends.base import Backend, by_row
 from simulacrum.backends.faults import FaultLog
 from simulacrum.game import Game
+from simulacrum.rows import Packed
 
 
 class EagerBackend(Backend):
@@ -18,11 +19,11 @@ class EagerBackend(Backend):
 
     name = "torch"
     interruptible = True
+    game: Game
 
     def __init__(self, game: Game, n: int, device: torch.device, defer_errors: bool | None = None) -> None:
         super().__init__(game, n, device)
         self.runner = game.runner(n, device)
-        self.neutral = self.runner.actions.neutral
         deferred = device.type != "cpu" if defer_errors is None else defer_errors
         self.log = FaultLog(game.actions, 1, device) if deferred else None
         # Called whenever the state has changed: after a reset, and after a move but before its reset.
@@ -35,7 +36,7 @@ class EagerBackend(Backend):
         self.newborn = dict(vars(self.runner.rules))
         self.started = False
 
-    def restart(self, seeds: Tensor, obs: Sequence[Tensor]) -> None:
+    def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         attributes = vars(self.runner.rules)
         before = dict(attributes)
         attributes.clear()
@@ -46,36 +47,40 @@ class EagerBackend(Backend):
         if self.started and self.device.type == "cuda":
             _keep_addresses(before, attributes, self.buffers)
         self.started = True
-        self._observe(obs)
+        self._observe(view)
 
-    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
+    def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         self.runner.start(mask)
         self.settle()
-        self._observe(obs)
+        self._observe(view)
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
-        parts = len(self.game.observation)
-        obs, results, final_obs = out[:parts], out[parts:-parts], out[-parts:]
+        parts, seen = len(self.game.observation), len(self.game.view)
+        view, results, final_obs = out[:seen], out[seen:-parts], out[-parts:]
         if self.log is None:
-            self.game.actions.raise_if_bad(actions)
+            self.game.actions.raise_if_bad(actions, self.runner.legal_mask())
             self._play(actions, results)
         else:
             self._play_good_rows(self.log, actions, results)
-        self._observe(final_obs)
+        self.inspect()
+        _copy(final_obs, list(self.runner.observe().values()))
         done = results[1] | results[2]
         if self.log is not None or done.any():
-            self.reset(done, obs)
+            self.reset(done, view)
         else:
-            _copy(obs, final_obs)
+            _copy(view, [*final_obs, *self.runner.situation().values()])
 
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
         return {name: self.buffers[name].clone() for name in names}
 
     def write(self, state: Mapping[str, Tensor]) -> None:
         if not self.started and state.keys() - self.tunables.keys():  # Let the rules allocate their tables.
-            self.restart(self.buffers["seeds"], self.empty_observation())
+            self.restart(self.buffers["seeds"], self.empty_view())
         _copy([self.buffers[name] for name in state], list(state.values()))
         self.buffers["keys"].copy_(rng.episode_key_torch(self.buffers["seeds"], self.buffers["episodes"]))
+
+    def take_rows(self, rows: Tensor) -> Packed:
+        return Packed(None, {name: self.buffers[name][rows] for name in self.game.fields})
 
     def check(self) -> None:
         if self.log is not None:
@@ -88,19 +93,20 @@ class EagerBackend(Backend):
     def _play_good_rows(self, log: FaultLog, actions: Tensor, results: Sequence[Tensor]) -> None:
         if log.alarm_view[0]:
             log.check()
-        bad_values = self.runner.actions.bad_values(actions)
+        spec, legal = self.runner.actions, self.runner.legal_mask()
+        bad_values = spec.bad_values(actions, legal)
         log.note_bad_actions(bad_values, actions)
         bad = bad_values.any(1)
         before = self.read(list(self.game.fields))
-        self._play(torch.where(by_row(bad, actions), self.neutral, actions), results)
+        self._play(torch.where(by_row(bad, actions), spec.harmless(self.n, legal), actions), results)
         for name, old in before.items():
             torch.where(by_row(bad, old), old, self.buffers[name], out=self.buffers[name])
         for result in results:
             result.masked_fill_(by_row(bad, result), 0)
 
-    def _observe(self, obs: Sequence[Tensor]) -> None:
+    def _observe(self, view: Sequence[Tensor]) -> None:
         self.inspect()
-        _copy(obs, list(self.runner.observe().values()))
+        _copy(view, self.runner.view())
 
     def settle(self) -> None:
         """Move whatever the rules rebound into our buffers, so that no two fields share memory."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from simulacrum.actions import ActionSpec
-from simulacrum.errors import BAD_ROW, BAD_VALUE, FAULT_CODE, FAULT_ROW, RECORD_COLUMNS
+from simulacrum.errors import BAD_ENTRY, BAD_VALUE, FAULT_CODE, FAULT_ROW, RECORD_COLUMNS
 
 
 class FaultLog:
@@ -25,8 +25,8 @@ class FaultLog:
         at = bad.flatten().to(torch.uint8).argmax(keepdim=True)
         value = actions.flatten().gather(0, at)
         value = value.double().view(torch.int64) if self.actions.continuous else value
-        record = self.records[0, BAD_ROW : BAD_VALUE + 1]
-        record.copy_(torch.where(bad.any(), torch.cat([at // bad.shape[1] + 1, value]), record))
+        record = self.records[0, BAD_ENTRY : BAD_VALUE + 1]
+        record.copy_(torch.where(bad.any(), torch.cat([at + 1, value]), record))
         self.alarm.copy_(record[:1].ne(0).int(), non_blocking=True)
 
     def check(self) -> None:
@@ -39,10 +39,11 @@ class FaultLog:
         self.alarm.zero_()
         for record in records[records[:, FAULT_CODE] > 0]:
             raise in_row(self.faults[record[FAULT_CODE] - 1], int(record[FAULT_ROW]) - 1)
-        for record in records[records[:, BAD_ROW] > 0]:
+        for record in records[records[:, BAD_ENTRY] > 0]:
             value = record[BAD_VALUE].view(torch.float64) if self.actions.continuous else record[BAD_VALUE]
             outcome = "That was in an earlier step, which left the row as it was. This call did nothing."
-            raise self.actions.error(int(record[BAD_ROW]) - 1, value.item(), outcome)
+            row, column = divmod(int(record[BAD_ENTRY]) - 1, self.actions.low.numel())
+            raise self.actions.error(row, column, value.item(), outcome)
 
 
 def in_row(fault: Exception, row: int) -> Exception:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from simulacrum import rng
 from simulacrum.backends.base import Backend
 from simulacrum.backends.eager import EagerBackend
 from simulacrum.compare import first_difference
-from simulacrum.errors import KernelMismatch
+from simulacrum.errors import BadAction, KernelMismatch
 from simulacrum.fuser.ir import Cell, Interval
 from simulacrum.game import CPU
 
@@ -22,7 +23,8 @@ class _RulesFailed(Exception):
 
 
 def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps: int) -> None:
-    game, n, parts = kernel.game, kernel.n, len(kernel.game.observation)
+    game: Any = kernel.game
+    n, parts = kernel.n, len(game.view)
     rules = EagerBackend(game, n, CPU)
     generator = torch.Generator().manual_seed(0)
 
@@ -43,7 +45,9 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
             t = torch.where((torch.arange(n) % 2 == 0) & (high <= _LONGEST_SKIP), late, rules.buffers["t"])
             rules.write({"t": t})
             kernel.write({"t": t.to(kernel.device)})
-        both(f"at step {step}", "step", game.actions.sample(n, generator), None)
+        with _may_fail():
+            actions = game.actions.sample(n, generator, rules.runner.legal_mask())
+        both(f"at step {step}", "step", actions, None)
         if step + 1 in (steps // 2, steps):
             states = (list(each.read(list(game.fields)).values()) for each in (kernel, rules))
             _compare(kernel, f"after step {step}", list(game.fields), *states)
@@ -63,7 +67,7 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
 def _may_fail() -> Iterator[None]:
     try:
         yield
-    except (IndexError, RuntimeError) as error:
+    except (IndexError, RuntimeError, BadAction) as error:
         raise _RulesFailed from error
 
 

@@ -1,5 +1,6 @@
 """What the kernel backends share: packed state, rebuilding for a wider one, and the check before first use."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from simulacrum import cache
 from simulacrum.backends.base import Backend
 from simulacrum.backends.eager import EagerBackend
 from simulacrum.backends.first_use import check_against_rules
-from simulacrum.backends.memory import Memory
+from simulacrum.backends.memory import Memory, unpack_rows
 from simulacrum.fuser.builder import Builder
 from simulacrum.fuser.intervals import hull
 from simulacrum.fuser.ir import Cell, Interval
@@ -20,6 +21,7 @@ from simulacrum.fuser.layout import Layout
 from simulacrum.fuser.plan import Plan, Target, make_plan
 from simulacrum.fuser.trace import trace
 from simulacrum.game import Game
+from simulacrum.rows import Packed
 
 Limits = Mapping[Cell, Interval]
 
@@ -35,7 +37,7 @@ class Launcher(ABC):
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None: ...
 
     @abstractmethod
-    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None: ...
+    def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None: ...
 
     @abstractmethod
     def refresh(self) -> None:
@@ -43,6 +45,14 @@ class Launcher(ABC):
 
     def check(self) -> None:  # noqa: B027
         pass
+
+    def raise_if_bad(self, actions: Tensor) -> None:
+        """Finds what was wrong with some actions. It reads the device, so it is for the CPU."""
+        game, n = self.memory.game, self.memory.n
+        view = [torch.empty((n, *spec.shape), dtype=spec.dtype) for spec in game.view if game.masked]
+        if view:
+            self.reset(torch.zeros(n, dtype=torch.bool), view)
+        game.actions.raise_if_bad(actions, game.mask_in(view))
 
 
 class Kernel(ABC):
@@ -116,6 +126,8 @@ def ensure_checked(kernel: Kernel, device: torch.device) -> None:
 
 
 class FusedBackend(Backend):
+    game: Game
+
     def __init__(self, kernel: Kernel, n: int, device: torch.device, widen: Callable[[Limits], Kernel] | None) -> None:
         super().__init__(kernel.game, n, device)
         self.name = kernel.backend
@@ -127,19 +139,19 @@ class FusedBackend(Backend):
             for name in self.game.row_tunables:
                 self.launcher.memory.write(name, tunables[name])
 
-    def restart(self, seeds: Tensor, obs: Sequence[Tensor]) -> None:
+    def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         if self.kernel.restarts_alone:
             self.launcher.memory.write("seeds", seeds)
             self.launcher.memory.write("episodes", torch.full_like(seeds, -1))
-            self.reset(torch.ones_like(seeds, dtype=torch.bool), obs)
+            self.reset(torch.ones_like(seeds, dtype=torch.bool), view)
             return
         rules = EagerBackend(self.game, self.n, self.device)
         rules.write(self.read([*self.game.shared, *self.game.row_tunables]))
-        rules.restart(seeds, obs)
+        rules.restart(seeds, view)
         self.write(rules.read_all())
 
-    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
-        self.launcher.reset(mask, obs)
+    def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
+        self.launcher.reset(mask, view)
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         self.launcher.step(actions, out)
@@ -157,14 +169,28 @@ class FusedBackend(Backend):
         if state.keys() - self.game.shared.keys():
             self.launcher.refresh()
 
+    def take_rows(self, rows: Tensor) -> Packed:
+        unpack = functools.partial(unpack_rows, self.game, self.kernel.layout)
+        return Packed(self._form(), self.launcher.memory.take(rows), unpack)
+
+    def put_rows(self, saved: Packed, rows: Tensor) -> None:
+        if saved.form == self._form():
+            self.launcher.memory.put(saved.tensors, rows)
+        else:
+            super().put_rows(saved, rows)
+
     def check(self) -> None:
         self.launcher.check()
+
+    def _form(self) -> str:
+        self._key = self._key or self.kernel.key(self.device) + str(self.device)
+        return self._key
 
     def state_traffic(self) -> int:
         return self.kernel.layout.traffic
 
     def _adopt(self, kernel: Kernel, launcher: Launcher) -> None:
-        self.kernel, self.launcher = kernel, launcher
+        self.kernel, self.launcher, self._key = kernel, launcher, ""
         self.step = launcher.step  # type: ignore[method-assign]  # One call less on the hot path.
 
     def _rebuild(self, excess: Limits) -> None:

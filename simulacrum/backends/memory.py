@@ -54,6 +54,17 @@ class Memory:
             for at, column in enumerate(tensor.reshape(self.n, -1).unbind(1)):
                 self._pack(layout.slots[Cell(name, at)], column)
 
+    def take(self, rows: Tensor) -> dict[str, Tensor]:
+        """Some rows as they are packed, each tensor [rows, ...]."""
+        blocks, lanes = rows // self.layout.lanes, rows % self.layout.lanes
+        banks = {name: self.tensors[name][blocks, :, lanes] for name in self.layout.banks}
+        return banks | {array.name: self.tensors[array.name][rows] for array in self.layout.arrays.values()}
+
+    def put(self, taken: Mapping[str, Tensor], rows: Tensor) -> None:
+        blocks, lanes = rows // self.layout.lanes, rows % self.layout.lanes
+        for name, tensor in taken.items():
+            self.tensors[name][(blocks, slice(None), lanes) if name in self.layout.banks else rows] = tensor
+
     def excess(self, state: Mapping[str, Tensor]) -> dict[Cell, Interval]:
         """The cells whose values lie outside what the kernel assumes, with the interval that they span."""
         excess = {}
@@ -91,3 +102,11 @@ class Memory:
         else:
             mask = plane.new_full((), 2**slot.bits - 1) << slot.shift
             plane.copy_((plane & ~mask) | ((padded.view_as(plane) << slot.shift) & mask))
+
+
+def unpack_rows(game: Game, layout: Layout, taken: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The spec's fields of rows from `Memory.take`."""
+    some = next(iter(taken.values()))
+    memory = Memory(game, layout, max(1, len(some)), some.device, {})
+    memory.put(taken, torch.arange(len(some), device=some.device))
+    return {name: memory.read(name)[: len(some)] for name in game.fields}

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -23,36 +22,12 @@ from simulacrum.fuser.plan import Plan, Target
 from simulacrum.game import CPU
 from simulacrum.kernels import simd
 
-# A second thread costs a few microseconds to wake, so each must get at least this many operations.
-MIN_OPERATIONS_PER_THREAD = 400_000
-
 _REWRITES = (
     rewrites.sum_in_integers,
     rewrites.remainder_in_limbs,
     rewrites.division_in_floats,
     rewrites.division_as_products,
 )
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True  # The OpenMP pool's threads did not come along, and waiting for them would hang.
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
-
-@functools.cache
-def _openmp() -> list[int]:
-    """Entry points of torch's own thread pool, if it has one. A second pool would fight it for the cores."""
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
-    try:
-        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
-        return [ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in names]
-    except (OSError, AttributeError):
-        return []
 
 
 def target_for(machine: simd.Machine) -> Target:
@@ -119,7 +94,7 @@ class SimdKernel(Kernel):
 
     @functools.cached_property
     def library(self) -> Any:
-        return simd.load_object(self._code, list(self.plan.sweeps))
+        return simd.load_object(self._code, simd.entries(self.plan))
 
     def artifact(self) -> bytes:
         return self._code
@@ -134,8 +109,8 @@ class SimdLauncher(Launcher):
         self.kernel = kernel
         self.memory = Memory(game, kernel.layout, n, device, plan.table_tensors())
         self._dtype_numbers = {dtype: number for number, dtype in enumerate(game.actions.kernel_dtypes)}
-        worthwhile = max(1, n * _work_per_row(plan) // MIN_OPERATIONS_PER_THREAD)
-        self.most_threads = min(kernel.tuning.threads or worthwhile, self.memory.blocks) if _openmp() else 1
+        worthwhile, openmp = simd.threads.worthwhile(n * _work_per_row(plan)), simd.threads.openmp()
+        self.most_threads = min(kernel.tuning.threads or worthwhile, self.memory.blocks) if openmp else 1
 
         neutral = game.actions.neutral.to(simd.action_scratch_dtype(game.actions))
         self._actions = neutral.expand(self.memory.rows, *neutral.shape).contiguous()
@@ -146,14 +121,14 @@ class SimdLauncher(Launcher):
         self._context = np.zeros(simd.Context.MEMORY + len(pointers) + len(game.outputs), np.int64)
         self._context[simd.Context.ROWS] = n
         self._context[simd.Context.ACTION_SCRATCH] = self._actions.data_ptr()
-        self._context[simd.Context.OMP_PARALLEL :][: len(_openmp())] = _openmp()
+        self._context[simd.Context.OMP_PARALLEL :][: len(openmp)] = list(openmp.values())
         self._context[simd.Context.MEMORY :][: len(pointers)] = pointers
         self._address = self._context.ctypes.data
 
-        counts = {"step": len(game.outputs), "reset": len(game.observation), "refresh": 0}
+        counts = {"step": len(game.outputs), "reset": len(game.view), "refresh": 0}
         self._entries = {
             name: ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * (4 + counts[name]))(kernel.library[name])
-            for name in plan.sweeps
+            for name in simd.entries(plan)
         }
         self._step = self._entries["step"]
 
@@ -177,13 +152,13 @@ class SimdLauncher(Launcher):
             status = self._step(self._address, given, dtype, threads, *map(_address, out))
         if status:
             if status == simd.BAD_ACTION:
-                self.kernel.game.actions.raise_if_bad(actions)
+                self.raise_if_bad(actions)
             self._raise_fault(status)
 
-    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
+    def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         padded = mask.new_zeros(self.memory.rows)
         padded[: len(mask)] = mask
-        if status := self._entries["reset"](self._address, padded.data_ptr(), 0, self._threads(), *map(_address, obs)):
+        if status := self._entries["reset"](self._address, padded.data_ptr(), 0, self._threads(), *map(_address, view)):
             self._raise_fault(status)
 
     def refresh(self) -> None:
@@ -191,7 +166,7 @@ class SimdLauncher(Launcher):
             self._entries["refresh"](self._address, 0, 0, self._threads())
 
     def _threads(self) -> int:
-        return 1 if _forked else min(self.most_threads, torch.get_num_threads())
+        return simd.threads.allowed(self.most_threads)
 
     def _raise_fault(self, status: int) -> None:
         row, code = divmod(status - 1, simd.FAULT_CODES)

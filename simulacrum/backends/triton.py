@@ -108,7 +108,7 @@ class TritonLauncher(Launcher):
         game = self.kernel.game
         dtypes = {
             "step": [game.actions.dtype, *(spec.dtype for spec in game.outputs)],
-            "reset": [torch.bool, *(spec.dtype for spec in game.observation.values())],
+            "reset": [torch.bool, *(spec.dtype for spec in game.view)],
             "refresh": [],
         }
         return [torch.empty(1, dtype=dtype, device=self.device) for dtype in dtypes[name]]
@@ -120,13 +120,13 @@ class TritonLauncher(Launcher):
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         if not self.defer_errors:
-            self.kernel.game.actions.raise_if_bad(actions)
+            self.raise_if_bad(actions)
         elif self.log.alarm_view[0]:
             self.log.check()
         self._launch("step", (actions, *out))
 
-    def reset(self, mask: Tensor, obs: Sequence[Tensor]) -> None:
-        self._launch("reset", (mask, *obs))
+    def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
+        self._launch("reset", (mask, *view))
 
     def refresh(self) -> None:
         if "refresh" in self.kernel.functions:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.batched import BatchedEnv, invariant
+from simulacrum.canvas import BLUE, FAINT, ORANGE, Canvas
 from simulacrum.envs.pendulum import wrapped
 from simulacrum.settings import real_number
 
@@ -58,6 +59,15 @@ class Acrobot(BatchedEnv):
 
     def observe(self) -> Tensor:
         return torch.cat([torch.stack([self.angles.cos(), self.angles.sin()], -1).flatten(1), self.speeds], -1)
+
+    def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
+        directions = np.cumsum(state["angles"])
+        elbow, tip = np.cumsum(np.stack([np.sin(directions), -np.cos(directions)], 1), 0)
+        canvas.window(-2.2, -2.2, 2.2, 2.2)
+        canvas.line([(-2.2, 1), (2.2, 1)], 0.05, FAINT)
+        canvas.line([(0, 0), elbow, tip], 0.16, ORANGE)
+        for joint in ((0, 0), elbow):
+            canvas.disc(joint, 0.13, BLUE)
 
     def state_tensors(self) -> dict[str, Tensor]:
         return {"angles": self.angles, "speeds": self.speeds}

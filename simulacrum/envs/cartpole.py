@@ -10,6 +10,7 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.batched import BatchedEnv
+from simulacrum.canvas import BLUE, FAINT, ORANGE, Canvas
 from simulacrum.settings import positive_number, real_number
 
 X_LIMIT = 2.4
@@ -60,6 +61,13 @@ class Cartpole(BatchedEnv):
 
     def observe(self) -> Tensor:
         return torch.stack([self.x, self.x_dot, self.theta, self.theta_dot], -1)
+
+    def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
+        x, theta, length = state["x"], state["theta"], 2 * self.half_length
+        canvas.window(-X_LIMIT - 0.3, -0.5, X_LIMIT + 0.3, length + 0.6)
+        canvas.line([(-X_LIMIT, -0.15), (X_LIMIT, -0.15)], 0.06, FAINT)
+        canvas.box((x - 0.3, -0.12), (x + 0.3, 0.12), BLUE)
+        canvas.line([(x, 0), (x + length * np.sin(theta), length * np.cos(theta))], 0.09, ORANGE)
 
     def state_tensors(self) -> dict[str, Tensor]:
         return {"x": self.x, "x_dot": self.x_dot, "theta": self.theta, "theta_dot": self.theta_dot}

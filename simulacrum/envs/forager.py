@@ -12,7 +12,8 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.batched import BatchedEnv, invariant
-from simulacrum.settings import real_number, whole_number
+from simulacrum.canvas import BLUE, FAINT, GREEN, INK, RED, Canvas
+from simulacrum.settings import flag, real_number, whole_number
 
 MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
 
@@ -40,6 +41,7 @@ class Forager(BatchedEnv):
         step_limit: int = 80,
         reward_scale: float = 10.0,
         reward_step: float = -0.1,
+        see_berries: bool = False,
         **base: Any,
     ) -> None:
         super().__init__(n, **base)
@@ -54,9 +56,13 @@ class Forager(BatchedEnv):
         self.step_limit = whole_number(step_limit, "step_limit", 1, 2**31)
         self.reward_scale = real_number(reward_scale, "reward_scale")
         self.reward_step = real_number(reward_step, "reward_step")
+        self.see_berries = flag(see_berries, "see_berries")
 
         self.action_space = spaces.Discrete(len(MOVES))
-        low, high = np.array([[0, 0, -math.inf, 0, 0], [1, 1, math.inf, 1, 1]], np.float32)
+        seen = self.num_berries * self.see_berries
+        low, high = np.array(
+            [[0, 0, -math.inf, 0, 0] + [-1, -1, 0, 0] * seen, [1, 1, math.inf, 1, 1] + [1] * 4 * seen], np.float32
+        )
         self.observation_space = spaces.Box(low, high)
 
         self.moves = torch.tensor(MOVES, device=self.device)
@@ -99,7 +105,25 @@ class Forager(BatchedEnv):
     def observe(self) -> Tensor:
         x, y = (self.pos.float() / (self.grid - 1)).unbind(-1)
         living = self.alive.sum(-1).float() / self.num_berries
-        return torch.stack([x, y, self.energy, living, self.t.float() / self.step_limit], -1)
+        own = torch.stack([x, y, self.energy, living, self.t.float() / self.step_limit], -1)
+        if not self.see_berries:
+            return own
+        dx, dy = ((self.berries - self.pos[:, None]).float() / (self.grid - 1)).unbind(-1)
+        seen = torch.stack([dx, dy, self.kinds.float() / max(len(self.gains) - 1, 1), torch.ones_like(dx)], -1)
+        return torch.cat([own, torch.where(self.alive[..., None], seen, 0.0).flatten(1)], -1)
+
+    def describe_action(self, action: int) -> str:
+        return ("up", "right", "down", "left")[action]
+
+    def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
+        canvas.window(-0.6, -0.6, self.grid - 0.4, self.grid - 0.4)
+        for x, y in np.ndindex((self.grid, self.grid) if self.grid <= 32 else (0, 0)):
+            canvas.box((x - 0.46, y - 0.46), (x + 0.46, y + 0.46), FAINT)
+        size = max(1, self.grid / 32)
+        canvas.disc(state["pos"], 0.42 * size, INK)
+        for place, kind in zip(state["berries"][state["alive"]], state["kinds"][state["alive"]], strict=True):
+            canvas.disc(place, (0.18 + 0.14 * kind / max(len(self.gains) - 1, 1)) * size, (GREEN, BLUE, RED)[kind % 3])
+        canvas.caption(f"energy {state['energy']:.2f}, {state['alive'].sum()} berries left")
 
     def state_tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in ("pos", "berries", "kinds", "alive", "energy", "t")}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.batched import BatchedEnv, invariant
+from simulacrum.canvas import FAINT, GREEN, ORANGE, Canvas
 from simulacrum.settings import real_number
 
 LEFT_WALL, GOAL, RIGHT_END = -1.2, 0.5, 0.6
@@ -42,6 +43,15 @@ class MountainCar(BatchedEnv):
 
     def observe(self) -> Tensor:
         return torch.stack([self.position, self.velocity], -1)
+
+    def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
+        def on_hill(x: float, above: float = 0) -> tuple[float, float]:
+            return x, 0.3 * np.sin(3 * x) + above
+
+        canvas.window(LEFT_WALL, -0.45, RIGHT_END, 0.55)
+        canvas.polygon([*map(on_hill, np.linspace(LEFT_WALL, RIGHT_END, 60)), (RIGHT_END, -1), (LEFT_WALL, -1)], FAINT)
+        canvas.line([on_hill(0.5), on_hill(0.5, 0.18)], 0.025, GREEN)
+        canvas.disc(on_hill(state["position"], 0.06), 0.055, ORANGE)
 
     def state_tensors(self) -> dict[str, Tensor]:
         return {"position": self.position, "velocity": self.velocity}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.batched import BatchedEnv, invariant
+from simulacrum.canvas import BLUE, ORANGE, Canvas
 from simulacrum.settings import positive_number, real_number
 
 MAX_SPEED = 8.0
@@ -49,6 +50,13 @@ class Pendulum(BatchedEnv):
 
     def observe(self) -> Tensor:
         return torch.stack([self.theta.cos(), self.theta.sin(), self.theta_dot], -1)
+
+    def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
+        tip = -np.sin(state["theta"]), np.cos(state["theta"])
+        canvas.window(-1.25, -1.25, 1.25, 1.25)
+        canvas.line([(0, 0), tip], 0.1, ORANGE)
+        canvas.disc(tip, 0.14, ORANGE)
+        canvas.disc((0, 0), 0.08, BLUE)
 
     def state_tensors(self) -> dict[str, Tensor]:
         return {"theta": self.theta, "theta_dot": self.theta_dot}

@@ -187,6 +187,7 @@ class Program:
     reset: Routine
     step: Routine
     observe: Routine
+    allowed: Node  # Whether the action is legal.
     faults: list[Exception]
     conditions: Callable[[], list[Condition]]  # Lowered only for `validate`.
 

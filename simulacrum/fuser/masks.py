@@ -48,7 +48,7 @@ def _try_it(game: Game) -> None:
     state = runner.state()
     for _ in range(_STEPS):
         runner.bind({name: tensor.clone() for name, tensor in state.items()})
-        transition = runner.play(game.actions.sample(_ROWS, generator))
+        transition = runner.play(game.actions.sample(_ROWS, generator, runner.legal_mask()))
         mask = transition.terminated | transition.truncated | (torch.rand(_ROWS, generator=generator) < 0.25)
         before = runner.state()
         everywhere, state = after_reset(before, torch.ones_like(mask)), after_reset(before, mask)

@@ -50,13 +50,16 @@ class Pass:
     update: Routine
     view: Routine
     finished: Node  # The rows that go on to `Plan.restart`.
+    allowed: Node | None = None  # Where the action is legal, if this pass must hold the other rows back.
 
     def map(self, change: Callable[[Node], Node]) -> "Pass":
-        return Pass(self.update.map(change), self.view.map(change), change(self.finished))
+        return Pass(
+            self.update.map(change), self.view.map(change), change(self.finished), self.allowed and change(self.allowed)
+        )
 
     def roots(self) -> list[Node]:
         update = replace(self.update, cells=self.update.changed())
-        return [*update.roots(), *self.view.roots(), self.finished]
+        return [*update.roots(), *self.view.roots(), self.finished, *filter(None, [self.allowed])]
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Plan:
     game: Game
     layout: Layout
     # Each runs over all rows: "step", "reset" (observes, and picks the masked rows), and, if anything is
-    # hoisted, "refresh" (computes that again after state was loaded).
+    # hoisted, "refresh" (computes that again after state was loaded). "check" picks the rows with an illegal action.
     sweeps: dict[str, Pass]
     restart: Pass
     tables: dict[Table, Array]
@@ -109,6 +112,13 @@ def make_plan(game: Game, program: Program, build: Builder, target: Target, at_l
         "reset": Pass(Routine(), replace(observe, faults=unchosen), chosen),
         "restart": Pass(reset, _after(build, reset, program.observe, stored), never),
     }
+
+    if game.masked:
+        allowed = _narrower(build, live)(program.allowed)
+        if target.holds_bad_rows:
+            passes["step"] = replace(passes["step"], allowed=allowed)
+        else:
+            passes["check"] = Pass(Routine(), Routine(), build("not", allowed))
 
     hoisted = {Cell(HOISTED, at): node for at, node in enumerate(_worth_hoisting(passes["step"]))}
     if hoisted:

@@ -24,6 +24,7 @@ from simulacrum.fuser.shadows import Shadows, kind_of
 from simulacrum.fuser.tape import MAX_OPERATIONS, TAGS, Cells, Tape, too_large
 from simulacrum.fuser.tracer import HostReads, Tracer
 from simulacrum.game import Game
+from simulacrum.runner import running_rules
 
 _FIRST_PROBE = 3
 _SECOND_PROBES = (2, 5, 7, 11, 13, 17, 19, 23, 29, 31)
@@ -96,9 +97,16 @@ def trace(game: Game, build: Builder) -> Program:
                 "the rules may not change self.seeds or self.episodes",
                 origins.line_of_hook(game.rules, _HOOKS[phase]),
             )
+    allowed = routines["step"].outputs.pop()[0].values[0] if game.masked else build.const(True, "bool")
     view = Routine(outputs=observe.outputs, faults=observe.faults)
     program = Program(
-        routines["first"], routines["reset"], routines["step"], view, faults, lambda: _conditions(lowering, second)
+        routines["first"],
+        routines["reset"],
+        routines["step"],
+        view,
+        allowed,
+        faults,
+        lambda: _conditions(lowering, second),
     )
     roots = [root for routine in (program.reset, program.step, program.observe) for root in routine.roots()]
     if sum(not node.is_const for node in walk(roots)) > MAX_OPERATIONS:
@@ -256,10 +264,14 @@ class _Probe:
         return []
 
     def _play(self) -> list[Tensor]:
-        return self.runner.play(self.actions).tensors()
+        """With a legal mask, the last result is whether the action was legal."""
+        mask = self.runner.legal_mask()
+        with running_rules():
+            allowed = [] if mask is None else [self.runner.actions.legal_in(mask, self.actions).all(1)]
+        return [*self.runner.play(self.actions).tensors(), *allowed]
 
     def _observe(self) -> list[Tensor]:
-        return list(self.runner.observe().values())
+        return self.runner.view()
 
     def _input(self, op: str, name: str | None, shape: Sequence[int], dtype: torch.dtype, rows: int | None) -> Tensor:
         if 0 in shape:

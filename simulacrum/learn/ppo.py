@@ -1,179 +1,273 @@
-"""Proximal policy optimisation. Nothing leaves the env's device except what is reported."""
+"""Proximal policy optimisation (Schulman et al. 2017), for one agent, a team, self-play or a mixed batch."""
 
-import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from simulacrum.env import Env
-from simulacrum.factory import make
-from simulacrum.learn.config import PPOConfig
-from simulacrum.learn.policy import Policy
+from simulacrum.kernels import policy as slopes
+from simulacrum.kernels import returns, training
+from simulacrum.learn import loop
+from simulacrum.learn.calls import Call, Replayed, run
+from simulacrum.learn.config import LEARNER, PPOConfig
+from simulacrum.learn.engines import engine_for
+from simulacrum.learn.learner import Learner
+from simulacrum.learn.loop import Progress, Result
+from simulacrum.learn.optimizer import Adam
+from simulacrum.learn.policy import Actor, Policy, network_for
+from simulacrum.learn.rollout import each
+from simulacrum.learn.scaling import Scaler
+from simulacrum.learn.task import Task
+from simulacrum.learn.world import World
+from simulacrum.scoring import Lineup, seeded_streams
 
-EVALUATION_EPISODES = 16_384
-LONGEST_UNLIMITED_EPISODE = 10_000
-
-
-class Progress(NamedTuple):
-    steps: int
-    total_steps: int
-    steps_per_second: float
-    mean_return: float  # Of the episodes that ended since the last report; NaN if none did.
-
-
-class Result(NamedTuple):
-    policy: Policy
-    mean_return: float  # Of the finished policy, over fresh whole episodes.
-    standard_error: float
-    episodes: int
-    steps: int
-    steps_per_second: float
-    backend: str
-
-
-def advantages(
-    reward: Tensor,
-    value: Tensor,
-    final_value: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    gamma: float,
-    lam: float,
-) -> Tensor:
-    """Generalised advantage estimates for [T, N] tensors (Schulman et al. 2016).
-
-    `final_value` is that of the observation before any reset: it counts at a truncation, and not at a termination.
-    """
-    result = reward + gamma * torch.where(terminated, 0, final_value) - value
-    carried = gamma * lam * ~(terminated | truncated)
-    for t in reversed(range(len(result) - 1)):
-        result[t] += carried[t] * result[t + 1]
-    return result
-
-
-class Rollout:
-    """[T, N] tensors that the env writes straight into."""
-
-    def __init__(self, env: Env, horizon: int, seed: int) -> None:
-        self.env = env
-        model = env.buffers().step
-        if model.reward.dim() != 1:
-            raise ValueError("PPO needs one reward for each instance")
-
-        def series(like: Tensor, length: int = horizon) -> Tensor:
-            return like.new_empty((length, *like.shape))
-
-        self.obs, self.final_obs = series(model.obs, horizon + 1), series(model.obs)
-        self.reward, self.terminated, self.truncated = map(series, model[1:4])
-        self.actions = series(env.sample_actions())
-        self.buffers = [
-            env.buffers(obs=obs, reward=reward, terminated=terminated, truncated=truncated, final_obs=final_obs)
-            for obs, reward, terminated, truncated, final_obs in zip(
-                self.obs[1:], self.reward, self.terminated, self.truncated, self.final_obs, strict=True
-            )
-        ]
-        self.obs[-1] = env.reset(seed=seed)[0]
-        self.returns = torch.zeros(env.num_envs, dtype=torch.float64, device=env.device)
-
-    @torch.no_grad()
-    def collect(self, policy: Policy, generator: torch.Generator) -> Tensor:
-        """Returns the mean return of the episodes that ended."""
-        self.obs[0] = self.obs[-1]
-        total = self.returns.new_zeros(())
-        for t, buffers in enumerate(self.buffers):
-            self.actions[t] = policy.act(self.obs[t], generator)
-            _, reward, terminated, truncated, _ = self.env.step(self.actions[t], out=buffers)
-            self.returns += reward
-            ended = torch.where(terminated | truncated, self.returns, 0)
-            total += ended.sum()
-            self.returns -= ended
-        return total / (self.terminated | self.truncated).sum()
-
-
-def _update(policy: Policy, optimizer: Any, rollout: Rollout, config: PPOConfig, generator: torch.Generator) -> None:
-    with torch.no_grad():
-        features = policy.features(rollout.obs[:-1])
-        actions = rollout.actions.view(-1, 1) - policy.first_action
-        old_log_prob = policy.actor(features).log_softmax(-1).gather(1, actions).squeeze(1)
-        value, final_value = (
-            policy.critic(x).view_as(rollout.reward) for x in (features, policy.features(rollout.final_obs))
-        )
-        flags = rollout.terminated, rollout.truncated
-        advantage = advantages(rollout.reward.float(), value, final_value, *flags, config.gamma, config.gae_lambda)
-        target = (advantage + value).flatten()
-        advantage = ((advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)).flatten()
-
-    for _ in range(config.epochs):
-        order = torch.randperm(len(features), device=features.device, generator=generator)
-        for rows in order.tensor_split(config.minibatches):
-            log_probs = policy.actor(features[rows]).log_softmax(-1)
-            ratio = (log_probs.gather(1, actions[rows]).squeeze(1) - old_log_prob[rows]).exp()
-            clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
-            gain = torch.minimum(ratio * advantage[rows], clipped * advantage[rows]).mean()
-            entropy = -(log_probs.exp() * log_probs).sum(-1).mean()
-            value_error = (policy.critic(features[rows]).squeeze(1) - target[rows]).square().mean()
-            optimizer.zero_grad()
-            (0.5 * value_error - gain - config.entropy_weight * entropy).backward()
-            for network in (policy.actor, policy.critic):
-                torch.nn.utils.clip_grad_norm_(network.parameters(), config.max_grad_norm)
-            optimizer.step()
-
-
-@torch.no_grad()
-def evaluate(policy: Policy, env: Env, seed: int, generator: torch.Generator) -> Tensor:
-    """The return of each row's first episode. Stopping at a count of episodes would favour the short ones."""
-    obs, _ = env.reset(seed=seed)
-    returns = torch.zeros(env.num_envs, dtype=torch.float64, device=env.device)
-    playing = torch.ones_like(returns, dtype=torch.bool)
-    for step in range((env.max_steps or LONGEST_UNLIMITED_EPISODE) + 16):
-        obs, reward, terminated, truncated, _ = env.step(policy.act(obs, generator))
-        returns += torch.where(playing, reward, 0)
-        playing &= ~(terminated | truncated)
-        if step % 16 == 15 and not playing.any():
-            env.check()
-            return returns
-    raise ValueError(f"some episodes had not ended after {LONGEST_UNLIMITED_EPISODE:,} steps; set max_steps")
+__all__ = ["PPO", "PPOConfig", "Progress", "Result", "advantages", "train"]
 
 
 def train(
-    env: Any,
-    config: PPOConfig | None = None,
-    report: Callable[[Progress], None] | None = None,
-    **make_options: Any,
+    env: Any, config: PPOConfig | None = None, report: Callable[[Progress], None] | None = None, **options: Any
 ) -> Result:
-    """Train on `make(env, **make_options)`, then score the policy on episodes that it has not seen."""
-    config = config or PPOConfig()
-    batch = make(env, config.num_envs, **make_options)
-    policy = Policy(batch, config.hidden, torch.Generator().manual_seed(config.seed)).to(batch.device)
-    generator = torch.Generator(batch.device).manual_seed(config.seed)
-    optimizer = torch.optim.Adam(policy.parameters(), config.learning_rate, eps=1e-5, fused=True)
-    rollout = Rollout(batch, config.horizon, config.seed)
-    size = config.num_envs * config.horizon
-    rollouts = -(-config.steps // size)
+    """Train on `make(env, **options)`, then score the policy on episodes that it has not seen.
 
-    started = time.perf_counter()
-    rollout.collect(policy, generator)
-    policy.fit_scaling(rollout.obs)
-    for done in range(1, rollouts + 1):
-        optimizer.param_groups[0]["lr"] = config.learning_rate * (1 - (done - 1) / rollouts)
-        mean_return = rollout.collect(policy, generator)
-        _update(policy, optimizer, rollout, config, generator)
-        if report:
-            report(
-                Progress(
-                    done * size,
-                    rollouts * size,
-                    done * size / (time.perf_counter() - started),
-                    float(mean_return),
-                )
+    Three options are ours. `run_dir` is a new folder for the checkpoint, the log and the curve; without one nothing
+    is written. `resume` is such a folder or a checkpoint. `distributed=True` shares the batch among torchrun's ranks.
+    """
+    return loop.train(PPO, env, config or PPOConfig(), report, **options)
+
+
+def advantages(
+    reward: Tensor, value: Tensor, final_value: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """Generalised advantage estimates for [T, N] tensors, in float32 and as one kernel.
+
+    `final_value` is that of `info["final_obs"]`: it counts at a truncation, and not at a termination.
+    """
+    given = [reward, value, final_value, terminated, truncated]
+    if any(x.dim() != 2 or x.shape != reward.shape or x.device != reward.device for x in given):
+        raise ValueError(f"all five tensors must be [T, N] on one device, got {[list(x.shape) for x in given]}")
+    if not terminated.dtype == truncated.dtype == torch.bool:
+        raise TypeError(f"the flags must be bool, got {terminated.dtype} and {truncated.dtype}")
+    out = torch.empty(reward.shape, dtype=torch.float32, device=reward.device)
+    tensors = reward[..., None], terminated, truncated, value[..., None].float(), final_value[..., None].float()
+    constants = {"steps": len(reward), "seats": 1, "terms": 1, "gamma": float(gamma), "lam": float(lam)}
+    returns.advantages(reward.shape[1], *tensors, *[None] * 5, out[..., None], None, **constants, final_everywhere=True)
+    return out
+
+
+def team_of(task: Task, config: Any) -> list[str]:
+    """Who holds each seat."""
+    team = [name.strip() for name in config.team.split(",")]
+    if team == [LEARNER]:
+        return team * task.agents
+    if task.agents == 1:
+        raise ValueError(f"team is for games in which several agents act at once, and {task.name} is not one")
+    if len(team) != task.agents or LEARNER not in team:
+        raise ValueError(f"team must name {task.agents} players, at least one of them {LEARNER!r}; got {config.team!r}")
+    return team
+
+
+class PPO(Learner):
+    def __init__(self, env: Env, config: Any, world: World) -> None:
+        super().__init__(env, config, world)
+        task, rollout, device = self.task, self.rollout, env.device
+        if config.minibatches > config.horizon * (config.num_envs // world.size):
+            raise ValueError(f"minibatches is {config.minibatches}, more than a rollout's num_envs * horizon samples")
+        self.policy, self.team = self.new_policy(task, config, self.generator).to(device), team_of(task, config)
+        self.key = seeded_streams(config.seed, 2, torch.zeros(1, dtype=torch.int64, device=device))
+        self.groups = nn.ModuleList(_Group(self, number) for number in range(len(self.policy.groups)))
+        groups: list[Any] = list(self.groups)
+        networks = [x for actor, group in zip(self.policy.actors, groups, strict=True) for x in (actor, group.critic)]
+        self.optimizer = Adam(networks, config.learning_rate, self._updates())
+        # Scripted players choose for every seat, and the learners then overwrite their own.
+        scripted = [name for name in self.team if name != LEARNER]
+        fixed = [scripted[0] if name == LEARNER else name for name in self.team] if scripted else []
+        self.lineup = Lineup(env, fixed, config.seed, self.rows.start) if fixed else None
+
+        collect = rollout.collector(self._acting)
+        rescale = [call for group in groups for call in group.measuring_returns()]
+        if self.policy.scaled:
+            seen = task.rows_of(each(rollout.seen["obs"], lambda x: x[:-1]))
+            rescale += self.policy.scaler.observer(seen, groups[0].envs, config.horizon, self.key, world)
+        self.refresh = [engine.refresh for group in groups for engine in (group.actor.engine, group.engine)]
+        self.warm_up = [*collect, *rescale]
+        self.collect = Replayed(collect, device, recordable=env.backend == "triton" and not fixed)
+        # The scalers move last, so that the update sees the inputs that the rollout saw.
+        self.update = Replayed([*self._updating(groups), *rescale], device)
+
+    @classmethod
+    def new_policy(cls, task: Task, config: Any, generator: torch.Generator) -> Policy:
+        seats = [seat for seat, name in enumerate(team_of(task, config)) if name == LEARNER]
+        groups = [seats] if config.shared_policy else [[seat] for seat in seats]
+        return Policy(task, config.hidden, groups, config.scale_observations, generator)
+
+    def start(self) -> None:
+        """A first rollout only gives the scalers their start, and is not counted."""
+        self.rollout.start(*self.env.reset(seed=self.config.seed))
+        run(self.warm_up)
+
+    def advance(self) -> None:
+        self.collect()
+        self.update()
+        self.steps += self.steps_in_a_round
+
+    def players(self) -> list[Any]:
+        return [self.policy if name == LEARNER else name for name in self.team]
+
+    def modules(self) -> nn.ModuleDict:
+        modules = nn.ModuleDict({"policy": self.policy, "groups": self.groups, "optimizer": self.optimizer})
+        modules.register_buffer("key", self.key)
+        return modules
+
+    def by_row(self) -> dict[str, Tensor]:
+        tensors = {"scripted": self.lineup.streams} if self.lineup else {}
+        group: Any
+        for number, group in enumerate(self.groups):
+            tensors |= {f"{number}.streams": group.actor.streams, f"{number}.discounted": group.discounted}
+        return {name: x.view(self.env.num_envs, -1) for name, x in tensors.items()}
+
+    def resumed(self) -> None:
+        self.optimizer.schedule(self.config.learning_rate, self._updates())
+        run(self.refresh)
+
+    def _updates(self) -> int:
+        return self.rounds * self.config.epochs * self.config.minibatches
+
+    def _acting(self, t: int) -> list[Call]:
+        seen, actions, lineup = self.rollout.at(t), self.rollout.actions[t], self.lineup
+        calls: list[Call] = [lambda: actions.copy_(lineup(seen["obs"], seen))] if lineup else []
+        group: Any
+        return calls + [call for group in self.groups for call in group.actor.acting(t, seen["obs"], seen)]
+
+    def _updating(self, groups: list["_Group"]) -> list[Call]:
+        config = self.config
+        samples = [
+            self.steps_in_a_round * len(seats) / config.minibatches for seats in self.policy.groups for _ in range(2)
+        ]
+        step = [*self.optimizer.stepper(samples, config.max_grad_norm, self.world), *self.refresh]
+        epoch: list[Call] = [partial(self.key.add_, 4), *(group.shuffle for group in groups)]
+        for part in range(config.minibatches):
+            for number, group in enumerate(groups):
+                epoch += group.learning(part, *self.optimizer.gradients[2 * number :][:2])
+            epoch += step
+        return [call for group in groups for call in group.judging()] + epoch * config.epochs
+
+
+class _Group(nn.Module):
+    """The seats that share one actor and one critic."""
+
+    def __init__(self, ppo: PPO, number: int) -> None:
+        super().__init__()
+        task, config, rollout = ppo.task, ppo.config, ppo.rollout
+        self.task, self.config, self.rollout, self.world, self.key = task, config, rollout, ppo.world, ppo.key
+        self.critic = network_for(task, config.hidden, task.values, 1.0, ppo.generator)
+        self.reward_scaler = Scaler(len(task.envs), 1, centred=False)
+        self.advantage_scaler = Scaler(len(task.envs), 1, remember=False)
+        self.to(ppo.env.device)
+        self.engine = engine_for(self.critic)
+        self.actor = actor = Actor(ppo.policy, number, rollout.actions, config.seed, ppo.rows.start)
+
+        steps, floats = config.horizon, actor.log_prob.new_zeros
+        self.inputs = (rollout.seen["obs"] if task.image else actor.features).flatten(0, 1)
+        self.envs = rollout.seen["env_id"][:-1].flatten() if task.envs else None
+        self.reward = rollout.reward.view(steps, -1, task.terms)
+        self.values, self.discounted = floats((steps + 1, actor.rows, task.values)), floats(actor.rows)
+        self.advantages, self.targets, self.final_values = floats((3, steps, actor.rows, task.values))
+        order = self.key.new_empty(steps * actor.rows)
+        self.shuffle = training.shuffle.bind(len(order), order, self.key, steps=steps, rows=actor.rows)
+        self.minibatches = order.tensor_split(config.minibatches)
+        self.scratch = [floats((2, len(self.minibatches[0]), width)) for width in (task.layout.width, task.values)]
+        self.constants = {"steps": steps, "seats": task.agents, "gamma": config.gamma}
+
+    def measuring_returns(self) -> list[Call]:
+        if not self.config.scale_rewards:
+            return []
+        rollout, actor, sums = self.rollout, self.actor, torch.empty_like(self.actor.log_prob)
+        tensors = self.reward, rollout.terminated, rollout.truncated, actor.sources, self.discounted, sums
+        discount = returns.discounted.bind(
+            actor.rows, *tensors, **self.constants, terms=self.task.terms // self.task.values
+        )
+        return [discount, *self.reward_scaler.observer([sums.view(-1, 1)], self.envs, len(sums), self.key, self.world)]
+
+    def judging(self) -> list[Call]:
+        """The calls from a rollout to its advantages and value targets."""
+        task, rollout, actor, last = self.task, self.rollout, self.actor, self.rollout.at(-1)
+        calls = (
+            []
+            if task.image
+            else actor.policy.encoder(last["obs"], actor.sources, last.get("env_id"), actor.features[-1])
+        )
+        calls += [self.engine.predictor(self.inputs, None, self.values.flatten(0, 1)), self._valuing_final_obs()]
+        tensors = (
+            *(self.reward, rollout.terminated, rollout.truncated, self.values, self.final_values, actor.sources),
+            *(rollout.seen.get("env_id"), self.reward_scaler.scale, rollout.seen.get("player")),
+            *(rollout.results.get("final_player") if task.turn_based else None, self.advantages, self.targets),
+        )
+        calls.append(
+            returns.advantages.bind(
+                actor.rows, *tensors, **self.constants, terms=task.terms, lam=self.config.gae_lambda
             )
-    batch.check()
-    speed = rollouts * size / (time.perf_counter() - started)
+        )
+        own = self.advantages.flatten(0, 1)[:, :1]
+        return calls + self.advantage_scaler.observer([own], self.envs, rollout.horizon, self.key, self.world)
 
-    # Rows past the training batch have streams of their own.
-    fresh = make(env, EVALUATION_EPISODES, **{**make_options, "first_row": config.num_envs})
-    returns = evaluate(policy, fresh, config.seed, generator)
-    error = float(returns.std()) / len(returns) ** 0.5
-    return Result(policy, float(returns.mean()), error, len(returns), rollouts * size, speed, batch.backend)
+    def _valuing_final_obs(self) -> Call:
+        """Only truncations need it. A CPU picks those out; a GPU could not without waiting, and values them all."""
+        task, rollout, actor, out = self.task, self.rollout, self.actor, self.final_values.flatten(0, 1)
+        final_obs = each(rollout.results["final_obs"], lambda x: x.flatten(0, 1))
+        everyone = torch.arange(self.reward.shape[:2].numel(), device=out.device).view(rollout.horizon, -1)
+        sources = (everyone if actor.sources is None else everyone[:, actor.sources]).flatten()
+
+        def valuing(rows: Tensor, values: Tensor) -> list[Call]:
+            if task.image:
+                return [self.engine.predictor(final_obs, rows, values)]
+            features = values.new_empty((len(rows), self.inputs.shape[1]))
+            return [
+                *actor.policy.encoder(final_obs, rows, self.envs, features),
+                self.engine.predictor(features, None, values),
+            ]
+
+        if not out.is_cpu:
+            return partial(run, valuing(sources, out))
+
+        def value_truncations() -> None:
+            if rollout.truncated.any():
+                rows = (
+                    rollout.truncated[..., None]
+                    .expand(-1, -1, actor.rows // rollout.env.num_envs)
+                    .flatten()
+                    .nonzero()[:, 0]
+                )
+                run(valuing(sources[rows], values := out[rows]))
+                out[rows] = values
+
+        return value_truncations
+
+    def learning(self, part: int, of_actor: Tensor, of_critic: Tensor) -> list[Call]:
+        """The calls that write one minibatch's two gradients."""
+        task, config, actor, rows = self.task, self.config, self.actor, self.minibatches[part]
+        head, values = (pair[:, : len(rows)] for pair in self.scratch)
+        masks = self.rollout.seen["legal_mask"] if task.masked and actor.masks is None else actor.masks
+        tensors = (
+            *(
+                None if masks is None else masks.view(-1, sum(task.layout.choices)),
+                self.envs,
+                actor.lowest,
+                actor.scales,
+            ),
+            *(*actor.drawn(), actor.log_prob.flatten(), self.advantages.flatten(0, 1)),
+            *(self.advantage_scaler.centre, self.advantage_scaler.scale),
+        )
+        constants = {"layout": task.layout, "clip": config.clip, "entropy_weight": config.entropy_weight}
+        act, act_back = actor.engine.trainer(self.inputs, rows, *head, of_actor)
+        judge, judge_back = self.engine.trainer(self.inputs, rows, *values, of_critic)
+        return [
+            *(act, slopes.policy_slopes.bind(len(rows), *head, rows, *tensors, **constants), act_back),
+            *(
+                judge,
+                slopes.value_slopes.bind(len(rows), *values, rows, self.targets.flatten(0, 1), width=task.values),
+                judge_back,
+            ),
+        ]

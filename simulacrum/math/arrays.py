@@ -1,7 +1,7 @@
 """The few operations that torch and NumPy spell differently, and the handling of arguments.
 
-Inside a definition every value is a tensor, or every value is a NumPy array or scalar. Python numbers appear
-only as constants, which both libraries round to the dtype of the other operand.
+Inside a definition every value is a tensor, or every value is a NumPy array or scalar, or a lane kernel's
+stand-in for one. Python numbers appear only as constants, which are rounded to the dtype of the other operand.
 """
 
 import functools
@@ -96,6 +96,8 @@ def _as_numpy(values: Sequence[Value], integral: bool) -> Sequence[Value]:
 
 def evaluate(definition: Callable[..., Value], *values: Value, keep_integers: bool = False) -> Value:
     """Run a definition on arguments brought to one library and dtype, and answer in their kind."""
+    if hasattr(values[0], "symbolic"):
+        return definition(*values)
     floats = [is_float(x) for x in values]
     integral = keep_integers and not any(floats)
     with np.errstate(all="ignore"):
@@ -147,7 +149,7 @@ def floor(x: Value) -> Value:
 
 
 def to_float(x: Value, bits: int) -> Value:
-    return x.to(_TORCH_FLOATS[bits]) if isinstance(x, Tensor) else _NUMPY_FLOATS[bits](x)
+    return x.to(_TORCH_FLOATS[bits]) if isinstance(x, Tensor) else x.astype(_NUMPY_FLOATS[bits])
 
 
 def low_word(x: Value) -> Value:

@@ -11,6 +11,7 @@ import torch
 from simulacrum import math, registry
 from simulacrum.compare import Difference, first_difference
 from simulacrum.game import Game
+from simulacrum.runner import optional_hook
 from simulacrum.scalar import ReferenceEnv
 from simulacrum.validation.scenarios import Scenario
 
@@ -70,7 +71,9 @@ class Referee:
             state, reward, terminated, info = reference.step(self._action(actions[row]))
             t += 1
             info = dict(info or {})
-            truncated = bool(info.pop("truncated", False)) or t >= (self.max_steps or t + 1)
+            truncated = bool(info.pop("truncated", False)) or self._out_of_time(state, t)
+            if "player" in self.game.situation:
+                info["final_player"] = optional_hook(reference, "player_to_move", state)
             results = {"terminated": bool(terminated), "truncated": truncated, "reward": reward, "info": info}
             yield from _flattened(step, {**results, "final_obs": reference.observe(state)})
             if terminated or truncated:
@@ -79,7 +82,13 @@ class Referee:
             yield from self._observed(step, state)
 
     def _observed(self, step: int, state: Any) -> Iterator[tuple[int, str, Any]]:
-        return _flattened(step, {"state": self.reference.to_json(state), "obs": self.reference.observe(state)})
+        reference, hooks = self.reference, {"legal_mask": "legal_mask", "player": "player_to_move"}
+        info = {name: optional_hook(reference, hooks[name], state) for name in self.game.situation}
+        return _flattened(step, {"state": reference.to_json(state), "obs": reference.observe(state), "info": info})
+
+    def _out_of_time(self, state: Any, t: int) -> bool:
+        elapsed = optional_hook(self.reference, "time_elapsed", state)
+        return self.max_steps is not None and (t if elapsed is None else elapsed) >= self.max_steps
 
     def _action(self, action: torch.Tensor) -> Any:
         spec = self.game.actions
@@ -90,7 +99,7 @@ def _flattened(step: int, values: Mapping[str, Any], prefix: str = "") -> Iterat
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from _flattened(step, value, f"{prefix}{name}.")
-        else:
+        elif value is not None:
             yield step, f"{prefix}{name}", value
 
 

@@ -158,7 +158,7 @@ class _Validation:
 
     def record_scenarios(self, policies: Mapping[str, Policy], steps: int) -> None:
         generator = torch.Generator().manual_seed(self.seed)
-        every = {"random and held actions": mixed_policy(self.game.actions, self.n, generator)}
+        every = {"random and held actions": mixed_policy(self.env(self.n, debug=True), self.game.actions, generator)}
         every |= {**self.game.build(self.n).scripted_policies(), **policies}
         for number, (name, policy) in enumerate(every.items()):
             seeds = rng.instance_seed_torch(self.seed, torch.arange(self.n) + number * self.n)

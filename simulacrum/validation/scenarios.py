@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from simulacrum import rng
 from simulacrum.actions import ActionSpec
 from simulacrum.backends.base import by_row
 from simulacrum.compare import Difference, leaves
 from simulacrum.env import Env
+from simulacrum.guide import takes_seeds
 from simulacrum.validation.report import Failure, Mismatch
 
-Policy = Callable[[Any], Tensor]  # From a batch of observations to actions.
+Policy = Callable[..., Tensor]  # From a batch of observations, and `seeds` if it takes them, to actions.
 State = dict[str, Tensor]
 
 
@@ -43,14 +45,18 @@ class Scenario:
         return Mismatch(failure)
 
 
-def mixed_policy(spec: ActionSpec, n: int, generator: torch.Generator) -> Policy:
+def mixed_policy(env: Env, spec: ActionSpec, generator: torch.Generator) -> Policy:
     """Rows hold an action for about 1, 4 or 16 steps, or for good: random play alone seldom gets far."""
+    n = env.num_envs
     change = torch.tensor([1, 1 / 4, 1 / 16, 0])[torch.arange(n) % 4]
     held = [sample_with_extremes(spec, n, generator)]
 
     def act(obs: Any) -> Tensor:
         fresh = sample_with_extremes(spec, n, generator)
         held[0] = torch.where(by_row(torch.rand(n, generator=generator) < change, fresh), fresh, held[0])
+        if (legal := env.situation().get("legal_mask")) is not None:
+            fresh = spec.sample(n, generator, legal)
+            held[0] = torch.where(by_row(spec.legal_in(legal, held[0]).all(1), fresh), held[0], fresh)
         return held[0]
 
     return act
@@ -75,10 +81,10 @@ def named_results(result: Any) -> dict[str, Tensor]:
 
 def start(env: Env, seeds: Tensor | None, state: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
     if seeds is not None:
-        return named_results({"obs": env.reset(seed=seeds)[0]})
+        return named_results(dict(zip(("obs", "info"), env.reset(seed=seeds), strict=True)))
     assert state is not None
     env.load_state_dict(state)
-    return named_results({"obs": env.observe()})
+    return named_results({"obs": env.observe(), "info": env.situation()})
 
 
 def record(
@@ -88,8 +94,9 @@ def record(
     scenario = Scenario(name, seeds, [], [], [start(env, seeds, state)])
     scenario.states.append(env.state_dict())
     obs = env.observe()
-    for _ in range(steps):
-        scenario.actions.append(policy(obs).clone())
+    for step in range(steps):
+        bits = {"seeds": rng.episode_key_torch(scenario.states[0]["seeds"], -1 - step)} if takes_seeds(policy) else {}
+        scenario.actions.append(policy(obs, **bits).clone())
         yield scenario
         result = env.step(scenario.actions[-1])
         obs = result.obs

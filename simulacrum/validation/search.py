@@ -214,7 +214,7 @@ class Search:
         return take(cases, self._where_it_works(self._invariants_hold, cases))
 
     def _invariants_hold(self, cases: Cases) -> np.ndarray:
-        """Also that a step from here, and the observation after it, raise nothing."""
+        """Also that the action is legal, and that the step and the observation after it raise nothing."""
         runner, tensors = self.game.runner(count(cases)), self.tensors(cases)
         runner.start(torch.ones(count(cases), dtype=torch.bool))
         actions = tensors.pop(ACTION)
@@ -222,7 +222,8 @@ class Search:
         runner.start(torch.zeros(count(cases), dtype=torch.bool))
         with running_rules():
             holds = [invariant(runner.rules).clone() for invariant in runner.rules.invariants().values()]
-        runner.play(actions), runner.observe()
+        holds.append(~self.game.actions.bad_values(actions, runner.legal_mask()).any(1))
+        runner.play(actions), runner.view()
         return np.all([np.ones(count(cases), bool), *(x.numpy() for x in holds)], 0)
 
     def _where_it_works(self, test: Callable[[Cases], np.ndarray], cases: Cases, splits: int = 6) -> np.ndarray:

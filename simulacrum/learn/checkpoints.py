@@ -1,0 +1,105 @@
+"""A run's whole state in one safetensors file."""
+
+import ast
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from gymnasium import spaces
+from torch import Tensor
+
+from simulacrum import archive
+from simulacrum.env import Env
+from simulacrum.learn.config import CONFIGS, Config
+from simulacrum.learn.world import World
+
+FILE_NAME = "checkpoint.safetensors"
+FORMAT = archive.Format("checkpoint", 1)
+_OF_THE_MACHINE = ("device", "backend", "debug", "failures_dir")
+
+
+def file_of(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    return path / FILE_NAME if path.is_dir() else path
+
+
+@dataclass
+class Checkpoint:
+    algorithm: str
+    env: str
+    settings: dict[str, Any]
+    literals: dict[str, str]  # The keywords for `make` that can be written as Python literals.
+    steps: int
+    tensors: Mapping[str, Tensor]
+
+    @classmethod
+    def of(
+        cls, env: Env, config: Config, options: Mapping[str, Any], steps: int, tensors: Mapping[str, Tensor]
+    ) -> "Checkpoint":
+        literals = {name: _literal(value) for name, value in options.items() if name not in _OF_THE_MACHINE}
+        return cls(config.algorithm, env.name, config.given(), {k: v for k, v in literals.items() if v}, steps, tensors)
+
+    @classmethod
+    def read(cls, path: str | Path) -> "Checkpoint":
+        header, tensors = archive.read(file_of(path), FORMAT)
+        return cls(**header, tensors=tensors)
+
+    def write(self, path: Path) -> None:
+        archive.write(path, FORMAT, self._header(), self.tensors)
+
+    @property
+    def config(self) -> Any:
+        return CONFIGS[self.algorithm](**self.settings).filled({})
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options = {name: ast.literal_eval(text) for name, text in self.literals.items()}
+        return options | ({"action_space": space_of(options["action_space"])} if options.get("action_space") else {})
+
+    def continued(self, given: Config) -> Any:
+        """The saved settings. Only the length of the run, and of its scoring, may change."""
+        if given.algorithm != self.algorithm:
+            raise ValueError(f"the checkpoint was trained with {self.algorithm}, not {given.algorithm}")
+        for name, value in given.given().items():
+            if name not in ("steps", "episodes") and value != getattr(self.config, name):
+                raise ValueError(f"the run has {name} = {getattr(self.config, name)}, and cannot resume with {value}")
+        return given.filled(self.settings)
+
+    def check_env(self, env: Env) -> None:
+        if env.name != self.env:
+            raise ValueError(f"the checkpoint was trained on {self.env}, not {env.name}")
+
+    def _header(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "tensors"}
+
+
+def shared(path: str | Path, world: World) -> Checkpoint:
+    """Rank 0 reads it for all."""
+    if world.size == 1:
+        return Checkpoint.read(path)
+    read: list[Checkpoint] = []
+
+    def header() -> bytes:
+        read.append(Checkpoint.read(path))
+        return json.dumps(read[0]._header()).encode()
+
+    fields = json.loads(world.from_leader(header))
+    tensors = world.from_leader(lambda: safetensors.torch.save(dict(read[0].tensors)))
+    return Checkpoint(**fields, tensors=safetensors.torch.load(tensors))
+
+
+def space_of(sizes: Any) -> spaces.Space:
+    return spaces.Discrete(sizes) if isinstance(sizes, int) else spaces.MultiDiscrete(sizes)
+
+
+def _literal(value: Any) -> str | None:
+    if isinstance(value, spaces.Discrete | spaces.MultiDiscrete) and not value.start.any():
+        value = value.n if isinstance(value, spaces.Discrete) else value.nvec
+        return repr(value.tolist())
+    try:
+        return repr(value) if ast.literal_eval(repr(value)) == value else None
+    except (ValueError, SyntaxError):
+        return None

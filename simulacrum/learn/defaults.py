@@ -1,0 +1,35 @@
+"""Where a built-in env learns better, or sooner, with other settings than the usual ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_SELF_PLAY = {"gamma": 1.0, "scale_observations": False, "scale_rewards": False}
+_PPO: dict[str, dict[str, Any]] = {
+    "cartpole": {"steps": 2_000_000, "num_envs": 256, "gae_lambda": 0.95, "entropy_weight": 0.0},
+    "pendulum": {"steps": 6_000_000, "num_envs": 256, "epochs": 2, "gamma": 0.97, "entropy_weight": 0.0},
+    "acrobot": {"steps": 4_000_000, "num_envs": 256, "gae_lambda": 0.95},
+    "mountain_car": {"steps": 12_000_000, "num_envs": 256, "gae_lambda": 0.98},
+    "forager in view": {"steps": 80_000_000, "gamma": 0.95, "gae_lambda": 0.8, "entropy_weight": 0.01},
+    "bucket_brigade": {"steps": 8_000_000, "num_envs": 256, "gamma": 0.95, "gae_lambda": 0.7, "episodes": 4096},
+    "connect_four": {**_SELF_PLAY, "steps": 20_000_000, "hidden": 128, "entropy_weight": 0.05, "learning_rate": 2e-3},
+    "leduc": {**_SELF_PLAY, "scale_rewards": True, "gae_lambda": 1.0, "entropy_weight": 0.1},
+    "weiss": {**_SELF_PLAY, "steps": 4_000_000, "num_envs": 256, "scale_observations": True, "episodes": 4096},
+    "atari": {
+        **{"steps": 10_000_000, "num_envs": 16, "horizon": 128, "epochs": 4, "minibatches": 8, "hidden": 256},
+        **{"learning_rate": 2.5e-4, "gae_lambda": 0.95, "clip": 0.1, "entropy_weight": 0.01, "scale_rewards": False},
+        "episodes": 16,
+    },
+    "mixed": {"steps": 24_000_000, "hidden": 128, "epochs": 1, "learning_rate": 2e-3, "gamma": 0.98},
+}
+_DQN: dict[str, dict[str, Any]] = {
+    "atari": {
+        **{"steps": 10_000_000, "num_envs": 16, "batch_size": 64, "capacity": 100_000, "warmup": 20_000, "hidden": 256},
+        **{"learning_rate": 2.5e-4, "target_every": 500, "exploration": 0.1, "final_epsilon": 0.01, "episodes": 16},
+    },
+}
+
+
+def defaults_for(algorithm: str, env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    name = "mixed" if isinstance(env, list | tuple) else env if isinstance(env, str) else ""
+    name += " in view" if name == "forager" and options.get("see_berries") else ""
+    return {"ppo": _PPO, "dqn": _DQN}[algorithm].get(name, {})

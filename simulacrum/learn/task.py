@@ -1,0 +1,90 @@
+"""How an env looks to a learner: who acts, what each agent sees, and how its actions are drawn."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simulacrum.actions import ActionSpec
+from simulacrum.interface import Interface
+from simulacrum.kernels import policy
+from simulacrum.learn.networks import is_image
+
+WIDEST_HEAD = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    name: str
+    agents: int  # Those that act at once in a row, each with an observation and a reward of its own.
+    terms: int  # In one agent's reward. They are added up, unless they are the seats of a turn-based game.
+    turn_based: bool
+    masked: bool
+    parts: Mapping[str | None, int]  # The width of each part of one agent's observation.
+    image: tuple[int, ...] | None
+    actions: ActionSpec
+    layout: policy.Layout
+    lowest: Tensor
+    scales: Tensor  # See `kernels.policy.Gaussian`.
+    envs: tuple[str, ...] = ()  # The members of a mixed batch.
+    task_size: int = 0
+
+    @classmethod
+    def of(cls, game: Interface) -> "Task":
+        spec, turn_based = game.actions, "player" in game.situation
+        agents = 1 if turn_based else game.seats
+        if agents > 1 and not all(torch.equal(x, x[:1].expand_as(x)) for x in (spec.low, spec.high)):
+            raise ValueError(f"the agents of {game.name} must all have the same actions, but they have {spec.space}")
+        low, high = (x.reshape(agents, -1)[0] for x in (spec.low, spec.high))
+        if spec.continuous:
+            layout, lowest, scales = (
+                policy.Layout(reals=len(low)),
+                torch.zeros(1, dtype=torch.int64),
+                scales_of(low, high)[None],
+            )
+        else:
+            layout, lowest, scales = policy.Layout(tuple(spec.sizes[: len(low)])), low, torch.zeros(1, 3, 1)
+        if not 0 < layout.width <= WIDEST_HEAD or min(layout.choices, default=1) < 1:
+            raise ValueError(f"{spec.space} has too many choices for a policy, which can weigh {WIDEST_HEAD:,}")
+        members = getattr(game, "adapters", ())
+        if members:
+            layout, scales = policy.Layout((len(low),), len(low)), torch.stack([x.scales for x in members])
+        only = game.observation.get(None)
+        return cls(
+            game.name,
+            agents,
+            game.transition[0].size // agents,
+            turn_based,
+            game.masked,
+            {key: part.size // agents for key, part in game.observation.items()},
+            only.shape if only and agents == 1 and is_image(*only) else None,
+            spec,
+            layout,
+            lowest,
+            scales.float(),
+            tuple(x.name for x in members),
+            members[0].sizes.task if members else 0,
+        )
+
+    @property
+    def width(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def values(self) -> int:
+        return self.terms if self.turn_based else 1
+
+    def rows_of(self, obs: Any) -> list[Tensor]:
+        """Each part as [agents' rows, width], with any leading time axis folded in."""
+        return [(obs if key is None else obs[key]).view(-1, width) for key, width in self.parts.items()]
+
+
+def scales_of(low: Tensor, high: Tensor, spread: float = 0.6) -> Tensor:
+    """[3, reals]: the centre, the half range and the first spread. A range that is open, or vast, counts as 1."""
+    low, high = low.double(), high.double()
+    closed = (high - low < 1e12) & (high - low > -math.inf)
+    centre = torch.where(closed, (low + high) / 2, torch.zeros_like(low).clamp(low, high))
+    return torch.stack([centre, torch.where(closed, (high - low) / 2, 1), torch.full_like(low, spread)])

@@ -1,0 +1,100 @@
+"""The processes of one run. Each owns some rows of the batch, and rank 0 alone prints and writes."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from simulacrum.learn.calls import Call
+
+PATIENCE_SECONDS = 120
+
+
+class RankLost(RuntimeError):
+    """Another process of the run has died, or has stopped answering."""
+
+
+def launched_by_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ
+
+
+class World:
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self.leads = rank == 0
+
+    def share(self, n: int, rank: int | None = None) -> range:
+        """The rows of a batch that a rank owns."""
+        if n < self.size:
+            raise ValueError(f"num_envs is {n}, fewer than the {self.size} processes")
+        rank = self.rank if rank is None else rank
+        return range(n * rank // self.size, n * (rank + 1) // self.size)
+
+    def summing(self, tensor: Tensor) -> list[Call]:
+        """The calls that add a tensor up over the ranks, in place."""
+        return [lambda: self._together(dist.all_reduce, tensor)] * (self.size > 1)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        for call in self.summing(tensor):
+            call()
+        return tensor
+
+    def join_rows(self, tensor: Tensor, n: int) -> Tensor:
+        """Every rank's [rows, ...] of a batch of `n`, end to end."""
+        if self.size == 1:
+            return tensor
+        shares = [len(self.share(n, rank)) for rank in range(self.size)]
+        padded = tensor.new_zeros((max(shares), *tensor.shape[1:]))
+        padded[: len(tensor)] = tensor
+        raw = padded.view(-1).view(torch.uint8)  # Not every dtype can be sent.
+        parts = [torch.empty_like(raw) for _ in shares]
+        self._together(dist.all_gather, parts, raw)
+        return torch.cat([x.view(tensor.dtype).view_as(padded)[:rows] for x, rows in zip(parts, shares, strict=True)])
+
+    def from_leader(self, make: Callable[[], bytes]) -> bytes:
+        """Only rank 0 calls `make`, since other machines need not have its files. If that raises, the others exit."""
+        if self.size == 1:
+            return make()
+        content, length = b"", torch.tensor([-1], device=self.device)
+        try:
+            if self.leads:
+                content = make()
+                length[0] = len(content)
+        finally:
+            self._together(dist.broadcast, length, 0)
+        if length < 0:
+            raise SystemExit(0)  # A failure here would have the launcher kill rank 0 before it says why.
+        sent = torch.frombuffer(bytearray(content.ljust(int(length) + 1)), dtype=torch.uint8).to(self.device)
+        self._together(dist.broadcast, sent, 0)
+        return sent[:-1].cpu().numpy().tobytes()
+
+    def _together(self, collective: Callable[..., object], *arguments: object) -> None:
+        try:
+            collective(*arguments)
+        except RuntimeError as error:
+            raise RankLost(
+                f"rank {self.rank} has lost another process of the run, which died or gave no answer for "
+                f"{PATIENCE_SECONDS} s. The last checkpoint is whole; go on from it with --resume"
+            ) from error
+
+
+@contextmanager
+def joined(device: torch.device, distributed: bool) -> Iterator[World]:
+    """Uses the process group that exists, or starts the one that torchrun describes: NCCL on GPUs, gloo on CPUs."""
+    if not distributed:
+        yield World(device)
+        return
+    ours = not dist.is_initialized()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if ours:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=PATIENCE_SECONDS)
+        )
+    yield World(device, dist.get_rank(), dist.get_world_size())
+    if ours:  # Not after an error: with a rank gone, that could wait for ever.
+        dist.destroy_process_group()
