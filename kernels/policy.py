@@ -94,7 +94,7 @@ def _choices(
 
 
 class Gaussian:
-    """`scales` is [envs, 3, reals]: each real's centre, its half range (0 if unused), and its usual spread in that unit."""
+    """`scales` is [envs, 3, reals]: each real's centre, its unit (0 if unused), and its usual spread in units."""
 
     def __init__(self, k: Lanes, layout: Layout, head: Array, scales: Array, env: Any, j: Any) -> None:
         centre, self.unit, usual = (scales[env, part, j] for part in range(3))
@@ -112,10 +112,11 @@ class Gaussian:
         return self.k.where(self.used, -0.5 * distance * distance - exact.log(self.spread) - HALF_LOG_TAU, 0.0)
 
 
-def next_bits(k: Lanes, streams: Array) -> Lane:
-    """Advances each row's generator, a splitmix64."""
+def next_bits(k: Lanes, streams: Array, advance: bool = True) -> Lane:
+    """From each row's generator, a splitmix64. Unless it advances, the next bits will be the same."""
     state = streams[k.row]
-    streams[k.row] = state + MIX_INCREMENT
+    if advance:
+        streams[k.row] = state + MIX_INCREMENT
     return k.hash(state)
 
 
@@ -139,9 +140,10 @@ def sample(
     *,
     layout: Layout,
     greedy: bool,
+    advance: bool,
 ) -> None:
-    """Writes `choices`, which count from `lowest`, and unclipped `reals`. With both, unused reals hold the choice, one-hot."""
-    bits, total, choice = next_bits(k, streams), k.variable(0.0), None
+    """Writes `choices`, from `lowest`, and unclipped `reals`. With both, unused reals are the choice, one-hot."""
+    bits, total, choice = next_bits(k, streams, advance), k.variable(0.0), None
     for number, _, softmax in _choices(k, layout, head, mask, k.row):
         choice, chance = softmax.draw(None if greedy else k.hash(bits ^ number))
         choices[k.row, number] = choice + lowest[number]

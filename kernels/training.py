@@ -5,6 +5,7 @@ from simulacrum.primitives import top_bits
 
 from .lanes import Array, Lanes, kernel
 
+INDICATOR = 4.0  # They are seldom on, and would otherwise be lost among standardised inputs.
 BETAS = (0.9, 0.999)
 EPSILON = 1e-5
 # Places in Adam's float64 record.
@@ -22,17 +23,25 @@ def encode(
     features: Array,
     *,
     width: int,
-    one_hot: int,
+    one_hot: range,
     limit: float,
 ) -> None:
-    """Standardises rows of `obs` by their env's statistics, and follows them with that env's number if `one_hot`."""
+    """Standardises rows of `obs` by their env's statistics, and puts that env's number in the `one_hot` columns."""
     row = sources[k.row] if sources else k.row
     env = envs[row] if envs else k.lift(0)
     for j in k.range(width):
         x = (obs[row, j] - centre[env, j]).to("f32") * scale[env, j]
         features[k.row, j] = k.clamp(x, -limit, limit)
-    for j in k.range(one_hot):
-        features[k.row, width + j] = env == j
+    for j in k.range(len(one_hot)):
+        features[k.row, one_hot.start + j] = env == j
+
+
+@kernel()
+def indicate(k: Lanes, obs: Array, sources: Array | None, marks: Array, features: Array, *, count: int) -> None:
+    """Each mark is a column and a value. Its feature is `INDICATOR` at that value, and zero from one away."""
+    row = sources[k.row] if sources else k.row
+    for j in k.range(count):
+        features[k.row, j] = INDICATOR * k.maximum(1.0 - abs((obs[row, marks[j, 0]] - marks[j, 1]).to("f32")), 0.0)
 
 
 @kernel()

@@ -354,6 +354,8 @@ class Env:
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles are envs of their own, with the same state."""
         game = self._game
+        if self._remake is None:
+            raise TypeError(f"this {game.name} env cannot be copied or pickled: make another")
         if self._blocked == NOT_STARTED:
             return _restore, (self._remake, None, self._backend.read([*game.shared, *game.row_tunables]))
         return _restore, (self._remake, self.state_dict(), {})

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from gymnasium import Space
+from gymnasium.vector import VectorEnv
 
 from simulacrum import registry, tunings
 from simulacrum.backends.base import Backend
@@ -27,9 +28,9 @@ BACKENDS = ("triton", "simd", "torch")
 
 
 def make(
-    env: str | type[BatchedEnv],
+    env: Any,
     /,
-    num_envs: int = 1,
+    num_envs: int | None = None,
     *,
     device: str | torch.device = "cpu",
     backend: str = "auto",
@@ -42,15 +43,25 @@ def make(
 ) -> Env:
     """Build `num_envs` instances of a built-in game's name, a `BatchedEnv` subclass, or "file.py:Class".
 
-    `backend` is "triton", "simd", "torch", or "auto" for the fastest that can run here. `action_space` is
+    A list of those gives a mixed batch, and a Gymnasium vector env is put behind the same API. `num_envs` is 1 unless
+    given, or the vector env's own. `backend` is "triton", "simd", "torch", or "auto" for the fastest that can run here. `action_space` is
     that of one instance, for rules that declare none. `max_steps` truncates episodes. `first_row` is the
     global number of row 0, so that shards of a seeded run equal the whole. `debug` checks invariants, and
     the kernel, at every call; `failures_dir` then receives the state that broke an invariant. Any other
     keyword goes to the rules.
     """
-    n = whole_number(num_envs, "num_envs", 1)
+    if isinstance(env, VectorEnv):
+        env, num_envs, params = "gymnasium", num_envs or env.num_envs, {"env": env, **params}
+    n = whole_number(1 if num_envs is None else num_envs, "num_envs", 1)
     first_row = whole_number(first_row, "first_row", 0, 2**63 - n)
     place = resolve_device(device)
+    if isinstance(env, str) and env in registry.ENGINES:
+        if backend != "auto" or action_space is not None or debug:
+            raise ValueError(f"{env} runs on its makers' engine, so it takes no backend, action_space or debug")
+        limit = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
+        with torch.inference_mode(False):
+            engine = registry.load(registry.ENGINES[env])(n, place, limit, **params)
+        return Env(engine, first_row, None, f"the {env} engine keeps it to itself")
     if backend not in ("auto", *BACKENDS):
         raise ValueError(f"backend must be auto, {', '.join(BACKENDS)}; got {backend!r}")
     if backend != "auto" and (obstacle := why_unavailable(backend, place)):

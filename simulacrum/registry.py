@@ -38,6 +38,13 @@ GAMES = {
     "leduc": Entry("simulacrum.envs.leduc:Leduc", "simulacrum.reference.leduc:LeducReference"),
 }
 
+# Engines of other makers behind our API. Each is `build(n, device, max_steps, **params)`, which gives a backend.
+ENGINES = {
+    "weiss": "simulacrum.outside.weiss:build",
+    "atari": "simulacrum.outside.atari:build",
+    "gymnasium": "simulacrum.outside.vector:build",
+}
+
 
 def load(path: str) -> Any:
     """The object that `module:name` or `file.py:name` names."""
@@ -51,8 +58,10 @@ def load(path: str) -> Any:
 def rules_named(name: str) -> Any:
     if name in GAMES:
         return load(GAMES[name].rules)
+    if name in ENGINES:
+        raise ValueError(f"{name} runs on its makers' engine, so it has no torch rules and no kernel")
     if not name.rpartition(":")[0].endswith(".py"):
-        raise ValueError(f"unknown env {name!r}: use one of {', '.join(GAMES)}, or file.py:Class")
+        raise ValueError(f"unknown env {name!r}: use one of {', '.join([*GAMES, *ENGINES])}, or file.py:Class")
     return load(name)
 
 

@@ -32,7 +32,10 @@ SETTINGS = {
     "max_grad_norm": Setting(float, "Gradients longer than this are scaled down."),
     "seed": Setting(int, "Seeds the env, the weights and the sampling.", 0, 2**63 - 1),
     "scale_observations": Setting(bool, "Standardise observations by their running mean and spread."),
+    "indicators": Setting(int, "Treat entries with whole bounds at most this far apart as categories too.", 0, 256),
     "scale_rewards": Setting(bool, "Divide rewards by the running size of their discounted sum."),
+    "noise_hold": Setting(int, "Steps for which training keeps an action's random draw, to explore further.", 1),
+    "train_limit": Setting(int, "Cut training episodes at this many steps; 0 leaves the env's limit, as scoring does."),
     "team": Setting(str, f"Who holds each seat, with commas between: {LEARNER}, or a scripted player."),
     "shared_policy": Setting(bool, "One policy for all learning seats, or one for each."),
     "episodes": Setting(int, "Fresh episodes on which the finished policy is scored.", 1),
@@ -105,7 +108,10 @@ class PPOConfig(Config):
     max_grad_norm: float | None = None
     seed: int | None = None
     scale_observations: bool | None = None
+    indicators: int | None = None
     scale_rewards: bool | None = None
+    noise_hold: int | None = None
+    train_limit: int | None = None
     team: str | None = None
     shared_policy: bool | None = None
     episodes: int | None = None
@@ -115,7 +121,14 @@ class PPOConfig(Config):
         **{"steps": 8_000_000, "num_envs": 1024, "horizon": 32, "epochs": 1, "minibatches": 8, "hidden": 64},
         **{"learning_rate": 3e-3, "gamma": 0.99, "gae_lambda": 0.9, "clip": 0.2, "entropy_weight": 0.003},
         **{"max_grad_norm": 0.5, "seed": 0, "scale_observations": True, "scale_rewards": True},
-        **{"team": LEARNER, "shared_policy": True, "episodes": 16_384},
+        **{
+            "indicators": 0,
+            "noise_hold": 1,
+            "train_limit": 0,
+            "team": LEARNER,
+            "shared_policy": True,
+            "episodes": 16_384,
+        },
     }
 
 
@@ -139,6 +152,7 @@ class DQNConfig(Config):
     max_grad_norm: float | None = None
     seed: int | None = None
     scale_observations: bool | None = None
+    indicators: int | None = None
     episodes: int | None = None
 
     algorithm = "dqn"
@@ -146,7 +160,7 @@ class DQNConfig(Config):
         **{"steps": 2_000_000, "num_envs": 64, "horizon": 1, "updates": 1, "batch_size": 256, "capacity": 500_000},
         **{"warmup": 10_000, "hidden": 64, "learning_rate": 1e-3, "gamma": 0.99, "n_step": 3, "target_every": 100},
         **{"exploration": 0.2, "final_epsilon": 0.05, "prioritized": False, "max_grad_norm": 10.0, "seed": 0},
-        **{"scale_observations": True, "episodes": 16_384},
+        **{"scale_observations": True, "indicators": 0, "episodes": 16_384},
     }
 
 

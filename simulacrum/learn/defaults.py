@@ -8,9 +8,15 @@ _PPO: dict[str, dict[str, Any]] = {
     "cartpole": {"steps": 2_000_000, "num_envs": 256, "gae_lambda": 0.95, "entropy_weight": 0.0},
     "pendulum": {"steps": 6_000_000, "num_envs": 256, "epochs": 2, "gamma": 0.97, "entropy_weight": 0.0},
     "acrobot": {"steps": 4_000_000, "num_envs": 256, "gae_lambda": 0.95},
-    "mountain_car": {"steps": 12_000_000, "num_envs": 256, "gae_lambda": 0.98},
-    "forager in view": {"steps": 80_000_000, "gamma": 0.95, "gae_lambda": 0.8, "entropy_weight": 0.01},
-    "bucket_brigade": {"steps": 8_000_000, "num_envs": 256, "gamma": 0.95, "gae_lambda": 0.7, "episodes": 4096},
+    "mountain_car": {  # Random play that draws afresh at each step all but never finds the goal.
+        **{"steps": 4_000_000, "num_envs": 64, "horizon": 128, "gae_lambda": 0.98, "entropy_weight": 0.03},
+        **{"noise_hold": 8, "train_limit": 100_000},
+    },
+    "forager in view": {"steps": 30_000_000, "gamma": 0.95, "gae_lambda": 0.8, "entropy_weight": 0.01},
+    "bucket_brigade": {  # With a shorter view than this, losing a house to prolong the game looks better than winning.
+        **{"steps": 12_000_000, "num_envs": 512, "gamma": 0.998, "gae_lambda": 0.8, "learning_rate": 5e-3},
+        **{"entropy_weight": 0.005, "indicators": 2, "train_limit": 200, "episodes": 4096},
+    },
     "connect_four": {**_SELF_PLAY, "steps": 20_000_000, "hidden": 128, "entropy_weight": 0.05, "learning_rate": 2e-3},
     "leduc": {**_SELF_PLAY, "scale_rewards": True, "gae_lambda": 1.0, "entropy_weight": 0.1},
     "weiss": {**_SELF_PLAY, "steps": 4_000_000, "num_envs": 256, "scale_observations": True, "episodes": 4096},

@@ -24,13 +24,11 @@ class Learner(ABC):
 
     def __init__(self, env: Env, config: Any, world: World) -> None:
         self.env, self.config, self.world = env, config, world
-        self.task, self.rows = Task.of(env.interface), world.share(config.num_envs)
+        self.task, self.rows = Task.of(env.interface, config.indicators), world.share(config.num_envs)
         self.steps, self.steps_in_a_round = 0, config.num_envs * config.horizon
         self.rounds = -(-config.steps // self.steps_in_a_round)
         self.generator = torch.Generator().manual_seed(config.seed)
-        each_step = sum(spec.nbytes for spec in env.interface.outputs) + 4 * self.task.width * self.task.agents * (
-            not self.task.image
-        )
+        each_step = sum(spec.nbytes for spec in env.interface.outputs) + 4 * self.task.features * self.task.agents
         check_room(
             env.num_envs * (config.horizon + 1) * each_step, env.device, f"a rollout of {self.steps_in_a_round:,} steps"
         )

@@ -70,7 +70,8 @@ def train(
         else:
             config = config.filled(defaults_for(config.algorithm, env, options))
         rows, first_row = world.share(config.num_envs), options.pop("first_row", 0)  # type: ignore[attr-defined]
-        batch = make(env, len(rows), first_row=first_row + rows.start, **options)
+        limit = {"max_steps": steps} if (steps := getattr(config, "train_limit", 0)) else {}
+        batch = make(env, len(rows), first_row=first_row + rows.start, **options | limit)
         try:
             run = _Run(algorithm(batch, config, world), options, world)
             run.begin(saved, run_dir, resume)

@@ -22,7 +22,7 @@ FEATURE_LIMIT = 10.0
 def network_for(task: Task, hidden: int, outputs: int, gain: float, generator: torch.Generator) -> nn.Module:
     if task.image:
         return CNN(task.image, hidden, outputs, gain, generator).float()
-    sizes = task.width + len(task.envs), hidden, hidden, outputs
+    sizes = task.features, hidden, hidden, outputs
     return MLP(sizes, gain, generator, len(task.envs), task.task_size).float()
 
 
@@ -69,7 +69,8 @@ class Policy(nn.Module):
 
     def encoder(self, obs: Any, sources: Tensor | None, envs: Tensor | None, features: Tensor) -> list[Call]:
         """Calls that write a network's inputs, for all agents' rows of `obs` or for the `sources` among them."""
-        task, calls, start = self.task, [], 0
+        task, start = self.task, 0
+        calls: list[Call] = []
         for part in task.rows_of(obs):
             width, limit = part.shape[1], FEATURE_LIMIT if self.scaled else float("inf")
             centre, scale, out = (x[:, start:] for x in (self.scaler.centre, self.scaler.scale, features))
@@ -83,12 +84,15 @@ class Policy(nn.Module):
                     scale,
                     out,
                     width=width,
-                    one_hot=len(task.envs),
+                    one_hot=range(task.features - len(task.envs), task.features),
                     limit=limit,
                 )
             )
             start += width
-        return calls  # type: ignore[return-value]
+        if count := len(task.marks):
+            tensors = part, sources, task.marks.to(part.device), features[:, start:]
+            calls.append(training.indicate.bind(len(features), *tensors, count=count))
+        return calls
 
 
 class Actor:
@@ -114,7 +118,7 @@ class Actor:
         self.choices = series(len(task.layout.choices), dtype=torch.int64) if task.layout.reals else own
         self.reals = own if task.layout.reals else series(0)
         self.own, self.log_prob = own, series()
-        self.features = series(0 if task.image else task.width + len(task.envs), extra=1)
+        self.features = series(task.features, extra=1)
         self.masks = (
             series(sum(task.layout.choices), dtype=torch.bool) if task.masked and self.sources is not None else None
         )
@@ -127,7 +131,7 @@ class Actor:
         encode = self.policy.encoder(obs, self.sources, envs, self.features[t])
         return [*encode, self.engine.predictor(self.features[t], None, self.head)]
 
-    def acting(self, t: int, obs: Any, info: Mapping[str, Tensor], greedy: bool = False) -> list[Call]:
+    def acting(self, t: int, obs: Any, info: Mapping[str, Tensor], greedy: bool = False, hold: int = 1) -> list[Call]:
         """Calls that write this group's part of step t's actions."""
         task, envs = self.task, info["env_id"] if self.task.envs else None
         calls = self.thinking(t, obs, envs)
@@ -138,7 +142,15 @@ class Actor:
         tensors = self.lowest, self.scales, *self.drawn(t), self.log_prob[t]
         calls.append(
             kernels.sample.bind(
-                self.rows, self.head, self.streams, mask, envs, *tensors, layout=task.layout, greedy=greedy
+                self.rows,
+                self.head,
+                self.streams,
+                mask,
+                envs,
+                *tensors,
+                layout=task.layout,
+                greedy=greedy,
+                advance=(t + 1) % hold == 0 or t + 1 == len(self.log_prob),
             )
         )
         if self.sources is not None:

@@ -77,8 +77,7 @@ class PPO(Learner):
             raise ValueError(f"minibatches is {config.minibatches}, more than a rollout's num_envs * horizon samples")
         self.policy, self.team = self.new_policy(task, config, self.generator).to(device), team_of(task, config)
         self.key = seeded_streams(config.seed, 2, torch.zeros(1, dtype=torch.int64, device=device))
-        self.groups = nn.ModuleList(_Group(self, number) for number in range(len(self.policy.groups)))
-        groups: list[Any] = list(self.groups)
+        self.groups = groups = [_Group(self, number) for number in range(len(self.policy.groups))]
         networks = [x for actor, group in zip(self.policy.actors, groups, strict=True) for x in (actor, group.critic)]
         self.optimizer = Adam(networks, config.learning_rate, self._updates())
         # Scripted players choose for every seat, and the learners then overwrite their own.
@@ -117,13 +116,14 @@ class PPO(Learner):
         return [self.policy if name == LEARNER else name for name in self.team]
 
     def modules(self) -> nn.ModuleDict:
-        modules = nn.ModuleDict({"policy": self.policy, "groups": self.groups, "optimizer": self.optimizer})
+        modules = nn.ModuleDict(
+            {"policy": self.policy, "groups": nn.ModuleList(self.groups), "optimizer": self.optimizer}
+        )
         modules.register_buffer("key", self.key)
         return modules
 
     def by_row(self) -> dict[str, Tensor]:
         tensors = {"scripted": self.lineup.streams} if self.lineup else {}
-        group: Any
         for number, group in enumerate(self.groups):
             tensors |= {f"{number}.streams": group.actor.streams, f"{number}.discounted": group.discounted}
         return {name: x.view(self.env.num_envs, -1) for name, x in tensors.items()}
@@ -138,8 +138,8 @@ class PPO(Learner):
     def _acting(self, t: int) -> list[Call]:
         seen, actions, lineup = self.rollout.at(t), self.rollout.actions[t], self.lineup
         calls: list[Call] = [lambda: actions.copy_(lineup(seen["obs"], seen))] if lineup else []
-        group: Any
-        return calls + [call for group in self.groups for call in group.actor.acting(t, seen["obs"], seen)]
+        hold = self.config.noise_hold
+        return calls + [call for group in self.groups for call in group.actor.acting(t, seen["obs"], seen, hold=hold)]
 
     def _updating(self, groups: list["_Group"]) -> list[Call]:
         config = self.config
@@ -261,8 +261,8 @@ class _Group(nn.Module):
             *(self.advantage_scaler.centre, self.advantage_scaler.scale),
         )
         constants = {"layout": task.layout, "clip": config.clip, "entropy_weight": config.entropy_weight}
-        act, act_back = actor.engine.trainer(self.inputs, rows, *head, of_actor)
-        judge, judge_back = self.engine.trainer(self.inputs, rows, *values, of_critic)
+        act, act_back = actor.engine.trainer(self.inputs, rows, head[0], head[1], of_actor)
+        judge, judge_back = self.engine.trainer(self.inputs, rows, values[0], values[1], of_critic)
         return [
             *(act, slopes.policy_slopes.bind(len(rows), *head, rows, *tensors, **constants), act_back),
             *(

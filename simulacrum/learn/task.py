@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from gymnasium import Space, spaces
 from torch import Tensor
 
 from simulacrum.actions import ActionSpec
@@ -29,11 +30,12 @@ class Task:
     layout: policy.Layout
     lowest: Tensor
     scales: Tensor  # See `kernels.policy.Gaussian`.
+    marks: Tensor  # int64[indicators, 2]: a column of the observation, and a value that gets an input of its own.
     envs: tuple[str, ...] = ()  # The members of a mixed batch.
     task_size: int = 0
 
     @classmethod
-    def of(cls, game: Interface) -> "Task":
+    def of(cls, game: Interface, indicators: int = 0) -> "Task":
         spec, turn_based = game.actions, "player" in game.situation
         agents = 1 if turn_based else game.seats
         if agents > 1 and not all(torch.equal(x, x[:1].expand_as(x)) for x in (spec.low, spec.high)):
@@ -65,6 +67,7 @@ class Task:
             layout,
             lowest,
             scales.float(),
+            _marks(game.observation_space, agents, indicators),
             tuple(x.name for x in members),
             members[0].sizes.task if members else 0,
         )
@@ -74,12 +77,28 @@ class Task:
         return sum(self.parts.values())
 
     @property
+    def features(self) -> int:
+        """A network's inputs: the observation, the indicators, and last the env's number, one-hot."""
+        return 0 if self.image else self.width + len(self.marks) + len(self.envs)
+
+    @property
     def values(self) -> int:
         return self.terms if self.turn_based else 1
 
     def rows_of(self, obs: Any) -> list[Tensor]:
         """Each part as [agents' rows, width], with any leading time axis folded in."""
         return [(obs if key is None else obs[key]).view(-1, width) for key, width in self.parts.items()]
+
+
+def _marks(space: Space, agents: int, widest: int) -> Tensor:
+    marks = []
+    if isinstance(space, spaces.Box) and widest:
+        for column, (low, high) in enumerate(
+            zip(*(x.reshape(agents, -1)[0].tolist() for x in (space.low, space.high)), strict=True)
+        ):
+            if high - low <= widest and low % 1 == high % 1 == 0:
+                marks += [(column, value) for value in range(int(low) + 1, int(high))]
+    return torch.tensor(marks, dtype=torch.int64).view(-1, 2)
 
 
 def scales_of(low: Tensor, high: Tensor, spread: float = 0.6) -> Tensor:

@@ -50,7 +50,9 @@ class BucketBrigade(BatchedEnv):
         self.size, agents = p.num_houses, p.num_agents
         self.action_fields = ("house", "mode", "signal")
         self.action_space = (
-            spaces.Discrete(4 * self.size) if single_agent else spaces.MultiDiscrete([[self.size, 2, 2]] * agents)
+            spaces.Discrete(4 * self.size)
+            if single_agent
+            else spaces.MultiDiscrete(np.tile([self.size, 2, 2], (agents, 1)))
         )
 
         floats = partial(torch.tensor, dtype=torch.float32, device=self.device)
@@ -85,6 +87,12 @@ class BucketBrigade(BatchedEnv):
                 *(float(math.sum(np.array(x, np.float32)) / np.float32(len(x))) for x in lists),
             ]
         )
+
+        last, info = self.size - 1, len(self.scenario_info)
+        high = [1, *[RUINED] * self.size, *[1] * agents, *[last] * agents, *[last, 1, 1] * agents, *[1] * agents]
+        bounds = [[*[0] * len(high), *[-np.inf] * info, 0], [*high, *[np.inf] * info, 1]]
+        rows = np.array(bounds, np.float32)[:, : None if self.two_phase else -1]
+        self.observation_space = spaces.Box(*(rows if single_agent else rows[:, None].repeat(agents, 1)))
 
         self.houses = self.t.new_zeros((n, self.size))
         self.progress = self.t.new_zeros((n, self.size), dtype=torch.float32)
