@@ -150,7 +150,7 @@ def sample(
         total.value += chance
     for j in k.range(layout.reals):
         normal = Gaussian(k, layout, head, scales, envs[k.row] if envs else 0, j)
-        noise = 0.0 if greedy else rng.normal_from_bits(k.hash(bits ^ j), 24, lambda x: x.to("i32").to("f32"))
+        noise = 0.0 if greedy else rng.normal_from_bits(k.hash(bits ^ j), 30, lambda x: x.to("i32").to("f32"))
         value = normal.mean + normal.spread * noise
         reals[k.row, j] = k.where(normal.used, value, normal.mean if choice is None else (choice == j).to("f32"))
         total.value += normal.log_prob(value)
@@ -170,6 +170,7 @@ def policy_slopes(
     choices: Array,
     reals: Array,
     old_log_prob: Array,
+    valid: Array | None,
     advantages: Array,
     centre: Array,
     scale: Array,
@@ -196,7 +197,7 @@ def policy_slopes(
     advantage = (advantages[row, 0] - centre[env, 0]) * scale[env, 0]
     ratio = exact.exp(k.minimum(log_prob.value - old_log_prob[row], 20.0))
     clipped = k.where(advantage > 0.0, ratio > 1 + clip, ratio < 1 - clip)
-    pull = k.where(clipped, 0.0, ratio * advantage)
+    pull = k.where(clipped | ~valid[row] if valid else clipped, 0.0, ratio * advantage)
 
     for number, first, softmax in _choices(k, layout, head, mask, row):
         choice = choices[row, number] - lowest[number]
@@ -217,7 +218,59 @@ def policy_slopes(
 
 
 @kernel()
-def value_slopes(k: Lanes, values: Array, slopes: Array, rows: Array, targets: Array, *, width: int) -> None:
+def value_slopes(
+    k: Lanes, values: Array, slopes: Array, rows: Array, targets: Array, valid: Array | None, *, width: int
+) -> None:
     """Of half the squared error."""
     for j in k.range(width):
-        slopes[k.row, j] = values[k.row, j] - targets[rows[k.row], j]
+        slopes[k.row, j] = k.where(
+            valid[rows[k.row]] if valid else True, values[k.row, j] - targets[rows[k.row], j], 0.0
+        )
+
+
+@kernel()
+def explore(
+    k: Lanes,
+    values: Array,
+    streams: Array,
+    mask: Array | None,
+    chance: Array,
+    actions: Array,
+    *,
+    size: int,
+    lowest: int,
+) -> None:
+    """The legal action of most value, or with some chance a uniform one."""
+    bits, legal = next_bits(k, streams), mask and (lambda j: mask[k.row, j])
+    best, _ = Softmax(k, size, lambda j: values[k.row, j], legal).draw(None)
+    uniform, _ = Softmax(k, size, lambda j: k.lift(0.0), legal).draw(bits)
+    actions[k.row] = lowest + k.where((bits & (2**24 - 1)).to("i32").to("f32") * 2.0**-24 < chance[0], uniform, best)
+
+
+@kernel()
+def q_slopes(
+    k: Lanes,
+    values: Array,
+    slopes: Array,
+    next_values: Array,
+    target_values: Array,
+    next_mask: Array | None,
+    action: Array,
+    reward: Array,
+    terminated: Array,
+    discount: Array,
+    weights: Array,
+    errors: Array,
+    *,
+    size: int,
+    lowest: int,
+) -> None:
+    """Double Q-learning's Huber loss (van Hasselt et al. 2016): one network picks the next action, and one values it."""
+    best, _ = Softmax(k, size, lambda j: next_values[k.row, j], next_mask and (lambda j: next_mask[k.row, j])).draw(
+        None
+    )
+    ahead = k.where(terminated[k.row] | (best < 0), 0.0, discount[k.row] * target_values[k.row, k.maximum(best, 0)])
+    taken = k.clamp(action[k.row] - lowest, 0, size - 1)
+    errors[k.row] = error = values[k.row, taken] - (reward[k.row].to("f32") + ahead)
+    for j in k.range(size):
+        slopes[k.row, j] = k.where(taken == j, weights[k.row] * k.clamp(error, -1.0, 1.0), 0.0)

@@ -104,28 +104,39 @@ def episodes(
     reward: Array,
     terminated: Array,
     truncated: Array,
+    envs: Array | None,
+    valid: Array | None,
     running: Array,
     last: Array,
     totals: Array,
     *,
     steps: int,
     terms: int,
+    groups: int,
 ) -> None:
-    """The tallies are float64 [terms + 1, instances]: each term's return, then the length. `totals` then counts episodes."""
+    """`running` and `last` are float64 [terms + 1, instances]: each term's return, and then the length.
+
+    `totals` has such a table for each env of a mixed batch, with the number of episodes as one more row.
+    """
 
     def tally(j: Any, gain: Any) -> None:
-        current, latest, total = (k.variable(x[j, k.row]) for x in (running, last, totals))
+        current, latest = (k.variable(x[j, k.row] if gain else 0.0, "f64") for x in (running, last))
+        sums = [k.variable(totals[group, j, k.row]) for group in range(groups)]
         for t in k.range(steps):
             over = terminated[t, k.row] | truncated[t, k.row]
-            so_far = current.value + gain(t)
-            current.value, latest.value = k.where(over, 0.0, so_far), k.where(over, so_far, latest.value)
-            total.value += k.where(over, so_far, 0.0)
-        running[j, k.row], last[j, k.row], totals[j, k.row] = current.value, latest.value, total.value
+            so_far = current.value + (gain(t) if gain else 1.0)
+            current.value, latest.value = (
+                k.where(over, 0.0, so_far if gain else current.value),
+                k.where(over, so_far, latest.value),
+            )
+            for group, total in enumerate(sums):
+                total.value += k.where(over & (envs[t, k.row] == group) if envs else over, so_far, 0.0)
+        for group, total in enumerate(sums):
+            totals[group, j, k.row] = total.value
+        if gain:
+            running[j, k.row], last[j, k.row] = current.value, latest.value
 
     for j in k.range(terms):
         tally(j, lambda t, j=j: reward[t, k.row, j].to("f64"))
-    tally(terms, lambda t: 1.0)
-    count = k.variable(totals[terms + 1, k.row])
-    for t in k.range(steps):
-        count.value += (terminated[t, k.row] | truncated[t, k.row]).to("f64")
-    totals[terms + 1, k.row] = count.value
+    tally(terms, lambda t: valid[t, k.row].to("f64") if valid else 1.0)
+    tally(terms + 1, None)

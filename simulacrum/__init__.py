@@ -13,17 +13,20 @@ if not (_here / "kernels").is_dir():
 
 if TYPE_CHECKING:
     from simulacrum import legal, math, rng
+    from simulacrum.adapters import Adapter
     from simulacrum.batched import BatchedEnv, invariant
     from simulacrum.env import Env
     from simulacrum.episodes import EpisodeStats
     from simulacrum.errors import FusionError, InvariantViolation, KernelMismatch
     from simulacrum.factory import make
     from simulacrum.outputs import Step
+    from simulacrum.replay import ReplayBuffer
     from simulacrum.scalar import ReferenceEnv
     from simulacrum.scoring import score
     from simulacrum.validation import ValidationError, validate
 
 __all__ = [
+    "Adapter",
     "BatchedEnv",
     "Env",
     "EpisodeStats",
@@ -31,6 +34,7 @@ __all__ = [
     "InvariantViolation",
     "KernelMismatch",
     "ReferenceEnv",
+    "ReplayBuffer",
     "Step",
     "ValidationError",
     "invariant",
@@ -43,6 +47,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Adapter": "adapters",
+    "ReplayBuffer": "replay",
     "BatchedEnv": "batched",
     "Env": "env",
     "EpisodeStats": "episodes",

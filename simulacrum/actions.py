@@ -125,15 +125,15 @@ class ActionSpec:
     def bad_values(self, actions: Tensor, legal: Tensor | None = None) -> Tensor:
         """bool[N, values in one action]."""
         bad = ~actions.isfinite() if self.continuous else (actions < self.low) | (actions > self.high)
-        bad = bad.reshape(len(actions), -1)
+        bad = bad.reshape(len(actions), self.low.numel())
         return bad if legal is None else bad | ~self.legal_in(legal, actions.clamp(self.low, self.high))
 
-    def raise_if_bad(self, actions: Tensor, legal: Tensor | None = None) -> None:
+    def raise_if_bad(self, actions: Tensor, legal: Tensor | None = None, outcome: str = "No row was stepped.") -> None:
         """Reads the device, so it is for the CPU."""
         bad = self.bad_values(actions.to(self.dtype), legal)
         if bad.any():
             row, column = bad.nonzero()[0].tolist()
-            raise self.error(row, column, actions[row].flatten()[column].item(), "No row was stepped.")
+            raise self.error(row, column, actions[row].flatten()[column].item(), outcome)
 
     def error(self, row: int, column: int, value: float, outcome: str) -> BadAction:
         low, high = self.low.flatten()[column].item(), self.high.flatten()[column].item()
@@ -145,4 +145,15 @@ class ActionSpec:
             place = [int(at) for at in np.unravel_index(column, self.shape)]
             name = f" (the {self.names[place[-1]]})" if self.names else ""
             fault = f"is out of range for entry {place}{name}, which takes {low} to {high}"
-        return BadAction(f"bad action in row {row}: {value} {fault}. {outcome}")
+        return BadAction(f"bad action in row {row}: {value} {fault}. {outcome}".rstrip())
+
+
+def discrete_space(sizes: Any) -> Space:
+    return spaces.Discrete(sizes) if isinstance(sizes, int) else spaces.MultiDiscrete(sizes)
+
+
+def as_literal(value: Any) -> str:
+    """A keyword of `make` as text. A discrete space is its sizes, as `discrete_space` takes them."""
+    if isinstance(value, spaces.Discrete | spaces.MultiDiscrete) and not value.start.any():
+        value = value.n if isinstance(value, spaces.Discrete) else value.nvec
+    return repr(value.tolist() if hasattr(value, "tolist") else value)

@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,24 +44,33 @@ def write(path: Path, format: Format, header: Mapping[str, Any], tensors: Mappin
 
 
 def read(path: Path, format: Format) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with _opened(path, format) as (envelope, file):
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if envelope.get("crc32") != _checksum(envelope["content"], tensors):
+        raise ValueError(f"{path} is damaged: its content does not match its checksum")
+    return envelope["content"], tensors
+
+
+def read_header(path: Path, format: Format) -> dict[str, Any]:
+    with _opened(path, format) as (envelope, _):
+        return envelope["content"]
+
+
+@contextmanager
+def _opened(path: Path, format: Format) -> Iterator[tuple[dict[str, Any], Any]]:
     what = f"simulacrum {format.name}"
     if not path.is_file():
         raise FileNotFoundError(f"there is no {what} at {path}")
     try:
         with safetensors.safe_open(path, "pt") as file:
             envelope = json.loads((file.metadata() or {}).get(_KEY, "{}"))
-            if not isinstance(envelope, dict) or envelope.get("format") != format.name:
+            if not isinstance(envelope, dict) or envelope.get("format") != format.name or "content" not in envelope:
                 raise ValueError(f"{path} is a safetensors file, but not a {what}")
-            if envelope.get("version") != format.version:
-                raise ValueError(
-                    f"{path} has format version {envelope.get('version')}; this release reads version {format.version}"
-                )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if (version := envelope.get("version")) != format.version:
+                raise ValueError(f"{path} has format version {version}; this release reads version {format.version}")
+            yield envelope, file
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is cut off, or is not a {what}: {error}") from error
-    if envelope.get("crc32") != _checksum(envelope.get("content"), tensors):
-        raise ValueError(f"{path} is damaged: its content does not match its checksum")
-    return envelope["content"], tensors
 
 
 def _checksum(content: Any, tensors: Mapping[str, Tensor]) -> int:

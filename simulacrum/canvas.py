@@ -1,6 +1,7 @@
 """A picture of one instance, as a few shapes. The same shapes become an image or text for a terminal."""
 
 import itertools
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ BACKGROUND, INK, FAINT = "#14181f", "#e8e6e3", "#39414f"
 RED, ORANGE, YELLOW, GREEN, BLUE = "#e5533d", "#f59e2c", "#f4d03f", "#4caf6e", "#4a90e2"
 Point = tuple[float, float]
 _SMOOTHING = 3
+_SHADES = " .:-o+#@"
 
 
 class Canvas:
@@ -53,43 +55,52 @@ class Canvas:
     def empty(self) -> bool:
         return not (self._shapes or self._labels) and self._pixels is None
 
-    def image(self, size: int = 400, caption_lines: int | None = None) -> Any:
+    def image(self, size: int = 400, captions: bool = True) -> Any:
         """A Pillow image, whose picture is `size` pixels on its longer side."""
         from PIL import Image, ImageDraw, ImageFont
 
         picture, line = self._picture(size), max(12, size // 20)
-        lines = len(self.captions) if caption_lines is None else caption_lines
+        lines = [
+            part for text in self.captions * captions for row in text.splitlines() for part in textwrap.wrap(row, 56)
+        ]
         height = 0 if self.empty else picture.height
-        image = Image.new("RGB", (size, max(1, height + line * lines + line // 2 * bool(lines))), BACKGROUND)
+        image = Image.new("RGB", (size, max(1, height + line * len(lines) + line // 2 * bool(lines))), BACKGROUND)
         margin = (size - picture.width) // 2
         image.paste(picture, (margin, 0))
         draw, font = ImageDraw.Draw(image), ImageFont.load_default(line * 0.7)
         for centre, text, colour in self._labels:
             x, y = self._place(centre, *picture.size)
             draw.text((x + margin, y), text, colour, font, anchor="mm")
-        for at, text in enumerate(self.captions[:lines]):
+        for at, text in enumerate(lines):
             draw.text((line // 2, height + line * (at + 0.75)), text, INK, font, anchor="lm")
         return image
 
-    def text(self, size: int = 44) -> Any:
-        """Rich text, with two pixels in each character."""
+    @staticmethod
+    def padded(image: Any, size: tuple[int, int]) -> Any:
+        from PIL import Image
+
+        whole = Image.new("RGB", size, BACKGROUND)
+        whole.paste(image.convert("RGB"))
+        return whole
+
+    def text(self, size: int = 44, coloured: bool = True) -> Any:
+        """Rich text, with two pixels in each character. Without colour, denser characters stand for lighter ones."""
         from rich.color import Color
         from rich.style import Style
         from rich.text import Text
 
-        text = Text()
-        if not self.empty:
-            pixels = np.asarray(self._picture(size)).tolist()
-            height, width = len(pixels), len(pixels[0])
-            letters = {}
-            for centre, label, colour in self._labels:
-                x, y = self._place(centre, width, height)
-                letters |= {(int(y) // 2, round(x - len(label) / 2) + at): (c, colour) for at, c in enumerate(label)}
-            for row, column in itertools.product(range(height // 2), range(width)):
-                upper, lower = (Color.from_rgb(*pixels[2 * row + half][column]) for half in range(2))
-                letter, ink = letters.get((row, column), ("\N{UPPER HALF BLOCK}", upper))
-                text.append(letter, Style(color=ink, bgcolor=lower))
-                text.append("\n" * (column == width - 1))
+        text, picture = Text(), self._picture(size)
+        pixels, greys = np.asarray(picture).tolist(), np.asarray(picture.convert("L"), int)
+        letters: dict[tuple[int, int], tuple[str, Any]] = {}
+        for centre, label, colour in self._labels:
+            x, y = self._place(centre, *picture.size)
+            letters |= {(int(y) // 2, round(x - len(label) / 2) + at): (c, colour) for at, c in enumerate(label)}
+        for row, column in itertools.product(range(0 if self.empty else picture.height // 2), range(picture.width)):
+            upper, lower = (Color.from_rgb(*pixels[2 * row + half][column]) for half in range(2))
+            shade = _SHADES[greys[2 * row : 2 * row + 2, column].max() * len(_SHADES) // 256]
+            letter, ink = letters.get((row, column), ("\N{UPPER HALF BLOCK}" if coloured else shade, upper))
+            text.append(letter, Style(color=ink, bgcolor=lower) if coloured else None)
+            text.append("\n" * (column == picture.width - 1))
         return text.append("\n".join(self.captions))
 
     def _place(self, point: Point, width: int, height: int) -> Point:

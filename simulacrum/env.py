@@ -16,7 +16,7 @@ from simulacrum.actions import INTEGER_DTYPES
 from simulacrum.backends.base import Backend, by_row
 from simulacrum.canvas import Canvas
 from simulacrum.errors import BadAction
-from simulacrum.guide import LegalActions, uniform_actions
+from simulacrum.guide import LegalActions
 from simulacrum.interface import Interface
 from simulacrum.outputs import (
     Buffers,
@@ -230,6 +230,9 @@ class Env:
 
     def sample_actions(self, generator: torch.Generator | None = None) -> Tensor:
         """Uniformly random actions on the env's device. With a legal mask, they are legal now."""
+        if self._game.adapters:
+            seeds = torch.randint(2**63 - 1, (self.num_envs,), device=self._device, generator=generator)
+            return self.scripted_actions("uniform", seeds=seeds)
         mask = self.situation()["legal_mask"] if self._game.masked else None
         return self._game.actions.to(self._device).sample(self.num_envs, generator, mask)
 
@@ -251,9 +254,7 @@ class Env:
         obs, info = self._look() if seen is None else (seen[0], seen[-1])
         if name in self._guide.players():
             return self._guide.play(name, obs, seeds, chosen)
-        actions = uniform_actions(
-            self._game.actions.to(device), seeds, info["legal_mask"] if self._game.masked else None
-        )
+        actions = self._guide.uniform(seeds, info["legal_mask"] if self._game.masked else None)
         return actions if chosen is None else actions[chosen]
 
     def legal_actions(self) -> LegalActions:

@@ -1,7 +1,7 @@
 """Episode returns and lengths, gathered on the env's device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,25 +18,31 @@ class Summary(NamedTuple):
     mean_return: float  # Over the seats too, if each has a reward.
     mean_length: float
     by_seat: list[float]
+    by_env: dict[str, Any]  # In a mixed batch, a summary of each env.
 
     @classmethod
-    def of(cls, totals: list[float]) -> "Summary":
-        *gains, steps, count = totals
-        means = [x / count if count else math.nan for x in (*gains, steps)]
-        return cls(int(count), sum(means[:-1]) / len(gains), means[-1], means[:-1])
+    def of(cls, totals: Sequence[Sequence[float]], names: Sequence[str] = ()) -> "Summary":
+        """From each env's sums of returns, steps and episodes."""
+        *gains, steps, count = map(sum, zip(*totals, strict=True))
+        *means, length = (x / count if count else math.nan for x in (*gains, steps))
+        by_env = {name: cls.of([own]) for name, own in zip(names, totals, strict=False)}
+        return cls(int(count), sum(means) / len(means), length, means, by_env)
 
 
 class EpisodeStats:
     """Give `update` every step of `env`. It is one kernel and never waits for the host, so a CUDA graph can hold it."""
 
     def __init__(self, env: Env) -> None:
-        reward = env.interface.transition[0]
-        self._shape, self._terms, self.device = (env.num_envs, *reward.shape), reward.size, env.device
+        game, n, self.device = env.interface, env.num_envs, env.device
+        self._shape, self._terms = (n, *game.transition[0].shape), game.transition[0].size
+        self.names = [adapter.name for adapter in game.adapters]
+        # Which env a step was played in, and whether it was a step at all.
+        self._from_info = [
+            name if used else None for name, used in (("final_env_id", self.names), ("valid", game.has_idle_steps))
+        ]
         with torch.inference_mode(False):
-            self.running, self._last, self._totals = (
-                torch.zeros((reward.size + extra, env.num_envs), dtype=torch.float64, device=env.device)
-                for extra in (1, 1, 2)
-            )
+            self.running, self._last = torch.zeros((2, self._terms + 1, n), dtype=torch.float64, device=env.device)
+            self._totals = self.running.new_zeros((len(self.names) or 1, self._terms + 2, n))
 
     @property
     def last_return(self) -> Tensor:
@@ -47,37 +53,45 @@ class EpisodeStats:
     def last_length(self) -> Tensor:
         return self._last[-1].long()
 
-    def update(self, reward: Any, terminated: Any = None, truncated: Any = None) -> None:
-        """Takes a step's result, or its three tensors. They may also be those of several steps, [T, N, ...]."""
-        if terminated is None and isinstance(reward, tuple):
-            reward, terminated, truncated = reward[1:4]
-        if not all(isinstance(x, Tensor) for x in (reward, terminated, truncated)):
-            raise TypeError("update takes a step's result, or its reward, terminated and truncated tensors")
-        if terminated.dim() == 1:
-            reward, terminated, truncated = reward[None], terminated[None], truncated[None]
-        self.updater(reward, terminated, truncated)()
+    def update(self, step: Sequence[Any]) -> None:
+        """Takes what `env.step` returned."""
+        if not isinstance(step, Sequence) or len(step) != 5:
+            raise TypeError("update takes all that env.step returned: (obs, reward, terminated, truncated, info)")
+        _, reward, terminated, truncated, info = step
+        needed = {name: info[name][None] for name in self._from_info if name}
+        self.updater(reward[None], terminated[None], truncated[None], needed)()
 
-    def updater(self, reward: Tensor, terminated: Tensor, truncated: Tensor) -> Callable[[], None]:
-        """A call that does `update` on these [T, N, ...] tensors, with no more checks."""
-        steps, n = terminated.shape[:1], self._shape[0]
-        if reward.shape != (*steps, *self._shape) or not terminated.shape == truncated.shape == (*steps, n):
-            raise ValueError(
-                f"a step's reward must be {list(self._shape)} and its flags [{n}]; over the steps given they were "
-                f"{list(reward.shape)}, {list(terminated.shape)} and {list(truncated.shape)}"
-            )
+    def updater(
+        self, reward: Tensor, terminated: Tensor, truncated: Tensor, info: Mapping[str, Tensor]
+    ) -> Callable[[], None]:
+        """A call that takes in whatever these [T, N, ...] tensors then hold, as T steps."""
+        steps, n = len(reward), self._shape[0]
+        others = [info[name] if name else None for name in self._from_info]
+        given = [x for x in (terminated, truncated, *others) if x is not None]
+        if reward.shape[1:] != self._shape or any(x.shape != (steps, n) for x in given):
+            found = ", ".join(str(list(x.shape[1:])) for x in (reward, *given))
+            raise ValueError(f"a step's reward must be {list(self._shape)} and its flags [{n}], got {found}")
         if not terminated.dtype == truncated.dtype == torch.bool:
             raise TypeError(f"the flags must be bool, got {terminated.dtype} and {truncated.dtype}")
-        if not reward.device == terminated.device == truncated.device == self.device:
+        if any(x.device != self.device for x in (reward, *given)):
             raise ValueError(f"the reward and the flags must be on {self.device}")
-        tensors = reward.reshape(*steps, n, self._terms), terminated, truncated, self.running, self._last, self._totals
-        return returns.episodes.bind(n, *tensors, steps=steps[0], terms=self._terms)
+        tensors = (
+            reward.reshape(steps, n, self._terms),
+            terminated,
+            truncated,
+            *others,
+            self.running,
+            self._last,
+            self._totals,
+        )
+        return returns.episodes.bind(n, *tensors, steps=steps, terms=self._terms, groups=len(self._totals))
 
     def read(self) -> Summary:
         """The episodes that ended since the last read. It waits for the device."""
-        return Summary.of(self.take().sum(1).tolist())
+        return Summary.of(self.take().sum(-1).tolist(), self.names)
 
     def take(self) -> Tensor:
-        """Each row's totals since the last read, which start again from zero: returns, steps, episodes."""
+        """The totals since the last read, by env and by row, which then start again from zero."""
         totals = self._totals.clone()
         self._totals.zero_()
         return totals

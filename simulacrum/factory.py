@@ -55,6 +55,19 @@ def make(
     n = whole_number(1 if num_envs is None else num_envs, "num_envs", 1)
     first_row = whole_number(first_row, "first_row", 0, 2**63 - n)
     place = resolve_device(device)
+    settings: dict[str, Any] = {
+        "device": place,
+        "backend": backend,
+        "action_space": action_space,
+        "max_steps": max_steps,
+    }
+    settings |= {"debug": debug, "failures_dir": failures_dir}
+    if isinstance(env, list | tuple | dict):
+        from simulacrum.mixed import mix
+
+        again = functools.partial(make, env, n, first_row=first_row, **settings, **params)
+        with torch.inference_mode(False):
+            return mix(env, n, first_row, functools.partial(make, **settings), again, params)
     if isinstance(env, str) and env in registry.ENGINES:
         if backend != "auto" or action_space is not None or debug:
             raise ValueError(f"{env} runs on its makers' engine, so it takes no backend, action_space or debug")
@@ -69,29 +82,19 @@ def make(
 
     # Rules are probed on the CPU and state outlives this call, whatever modes the caller has set.
     with torch.inference_mode(False), torch.device("cpu") if _has_default_device() else torch.no_grad():
-        game = describe(env, n, action_space, max_steps, params)
+        game = describe(env, n, action_space=action_space, max_steps=max_steps, **params)
         check_memory(game, n, place)
         chosen, hidden_state = _build(game, n, place, backend)
         if debug:
             chosen = DebugBackend(chosen, failures_dir)
         remake = functools.partial(
-            make,
-            env,
-            n,
-            device=place,
-            backend=chosen.name,
-            action_space=action_space,
-            max_steps=max_steps,
-            first_row=first_row,
-            debug=debug,
-            failures_dir=failures_dir,
-            **game.params,
+            make, env, n, first_row=first_row, **settings | {"backend": chosen.name}, **game.params
         )
         return Env(chosen, first_row, remake, hidden_state)
 
 
 def describe(
-    env: Any, n: int = 1, action_space: Space | None = None, max_steps: int | None = None, params: Any = None
+    env: Any, n: int = 1, /, *, action_space: Space | None = None, max_steps: int | None = None, **params: Any
 ) -> Game:
     rules = registry.rules_named(env) if isinstance(env, str) else env
     if not (isinstance(rules, type) and issubclass(rules, BatchedEnv)):
@@ -103,9 +106,9 @@ def describe(
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     } - {"debug", "device", "failures_dir"}
     try:
-        return Game(rules, params or {}, action_space, max_steps, n)
+        return Game(rules, params, action_space, max_steps, n)
     except TypeError as error:
-        unknown = [name for name in params or {} if name not in known and f"argument {name!r}" in str(error)]
+        unknown = [name for name in params if name not in known and f"argument {name!r}" in str(error)]
         if unknown:
             takes = ", ".join(sorted(known)) or "none"
             raise TypeError(f"{rules.__name__} has no parameter {unknown[0]!r}; it has: {takes}") from None

@@ -4,6 +4,7 @@ import functools
 import inspect
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,12 +36,20 @@ class Guide:
     def play(self, name: str, obs: Any, seeds: Tensor, rows: Tensor | None) -> Tensor:
         raise NotImplementedError
 
+    def uniform(self, seeds: Tensor, mask: Tensor | None) -> Tensor:
+        spec = self.game.actions.to(self.device)
+        entries = torch.arange(spec.low.numel(), device=self.device)
+        if mask is None:
+            return spec.at(rng.draw_uniform_torch(seeds[:, None], 0, 0, entries).view(-1, *spec.shape))
+        parts = zip(mask.split(list(spec.sizes), 1), rng.draw_bits_torch(seeds[:, None], 0, 0, entries).T, strict=True)
+        return torch.stack([legal.sample(*part) for part in parts], 1).view(-1, *spec.shape) + spec.low
+
     def columns(self, obs: Any, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The metadata and the context."""
         return ids[:, None].int(), ids[:, None].int()
 
     def describe(self, action: Any, row: int) -> str:
-        return f"action {action}"
+        return f"action {np.round(action, 2).tolist()}"
 
     def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
         """Leaves the canvas empty if there is no picture."""
@@ -79,14 +88,6 @@ class RulesGuide(Guide):
 
     def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
         optional_hook(self._rules, "paint", canvas, state)
-
-
-def uniform_actions(spec: ActionSpec, seeds: Tensor, mask: Tensor | None) -> Tensor:
-    entries = torch.arange(spec.low.numel(), device=seeds.device)
-    if mask is None:
-        return spec.at(rng.draw_uniform_torch(seeds[:, None], 0, 0, entries).view(-1, *spec.shape))
-    parts = zip(mask.split(list(spec.sizes), 1), rng.draw_bits_torch(seeds[:, None], 0, 0, entries).T, strict=True)
-    return torch.stack([legal.sample(*part) for part in parts], 1).view(-1, *spec.shape) + spec.low
 
 
 def takes_seeds(policy: Any) -> bool:

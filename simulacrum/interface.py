@@ -1,6 +1,7 @@
 """The shapes of all that an env takes, holds and returns, whether rules of ours or an outside engine run it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +59,7 @@ class Interface:
         self.fields: dict[str, Spec] = {}
         self.shared: dict[str, Tensor] = {}
         self.row_tunables: set[str] = set()
+        self.adapters: Sequence[Any] = ()  # In a mixed batch, one for each env.
 
     @property
     def view(self) -> list[Spec]:
@@ -79,6 +81,11 @@ class Interface:
     @property
     def masked(self) -> bool:
         return "legal_mask" in self.situation
+
+    @property
+    def has_idle_steps(self) -> bool:
+        """Whether some steps only reset a row, and are marked false in `info["valid"]`. Rules never have them."""
+        return "valid" in self.extras and not self.fields
 
     @property
     def seats(self) -> int:

@@ -11,3 +11,4 @@ from kernels import returns as returns
 from kernels import simd as simd
 from kernels import training as training
 from kernels import triton_parts as triton_parts
+from kernels import replay as replay

@@ -51,7 +51,7 @@ def sample(mask: Tensor, seeds: Tensor, *, out: Tensor | None = None) -> Tensor:
     Seeds are not mixed, so for uniform play give fresh random bits.
     """
     n, width = _size(mask)
-    _check_seeds(seeds, mask)
+    check_seeds(seeds, mask)
     (out,) = _outputs(out, [mask, seeds], out=((n,), _IDS))
     kernels.survey(n, mask, None, seeds, out, width=width)
     return out
@@ -69,7 +69,7 @@ def pack(mask: Tensor, *, out: Sequence[Tensor] | None = None) -> Packed:
 def pack_and_sample(mask: Tensor, seeds: Tensor, *, out: Sequence[Tensor] | None = None) -> PackedSample:
     """`pack` and `sample`, sharing their count of each row. `out` is `(ids, offsets, actions)`."""
     _size(mask)
-    _check_seeds(seeds, mask)
+    check_seeds(seeds, mask)
     return PackedSample(*_pack(mask, seeds, out))
 
 
@@ -110,7 +110,7 @@ def sample_logits(
         raise ValueError(
             f"the mask is {list(mask.shape)} on {mask.device}, the logits {list(logits.shape)} on {logits.device}"
         )
-    _check_seeds(seeds, logits)
+    check_seeds(seeds, logits)
     (n, width), floats = logits.shape, ((len(logits),), (torch.float32,))
     inputs = [x for x in (logits, mask, seeds) if x is not None]
     results = _outputs(out, inputs, actions=((n,), _IDS), log_prob=floats, entropy=floats)
@@ -165,7 +165,7 @@ def _size(mask: Any) -> Any:
     return mask.shape
 
 
-def _check_seeds(seeds: Any, batch: Tensor) -> None:
+def check_seeds(seeds: Any, batch: Tensor) -> None:
     if not isinstance(seeds, Tensor) or seeds.dtype not in _WORDS:
         raise TypeError(f"seeds must be an int64 or uint64 tensor, got {_kind(seeds)}")
     if seeds.shape != batch.shape[:1]:

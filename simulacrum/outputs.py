@@ -95,7 +95,7 @@ class Allocator:
 
 
 def output_source(specs: Sequence[Spec], n: int, device: torch.device) -> Pool | Allocator:
-    pooled = device.type == "cpu" and all(spec.dtype != torch.bfloat16 for spec in specs)  # NumPy lacks it.
+    pooled = device.type == "cpu" and all(hasattr(np, str(spec.dtype).removeprefix("torch.")) for spec in specs)
     return Pool(specs, n) if pooled else Allocator(specs, n, device)
 
 

@@ -109,11 +109,12 @@ def score(env: Env, players: Player | Sequence[Player], episodes: int | None = N
 @torch.no_grad()
 def _one_episode_each(env: Env, lineup: Lineup, stats: EpisodeStats, seed: int | None) -> tuple[Tensor, ...]:
     obs, info = env.reset(seed=seed)
-    stats.restart(), stats.take()
+    stats.restart()
     playing, terminated = (torch.full((env.num_envs,), x, device=env.device) for x in (True, False))
     out, ended = env.buffers(), torch.zeros_like(playing)
     reward, over, cut = out.step[1:4]
-    count = stats.updater(reward[None], ended[None], ended[None])
+    known = {name: x[None] for name, x in out.step.info.items() if isinstance(x, Tensor)}
+    count = stats.updater(reward[None], ended[None], ended[None], known)
     for step in range(1, 2**62 if env.max_steps else LONGEST_UNLIMITED_EPISODE + 1):
         obs, *_, info = env.step(lineup(obs, info), out)
         torch.logical_and(playing, over | cut, out=ended)
@@ -128,5 +129,5 @@ def _one_episode_each(env: Env, lineup: Lineup, stats: EpisodeStats, seed: int |
             stacklevel=4,
         )
     env.check()
-    tallies = torch.where(playing, stats.running, stats.take()[:-1])
+    tallies = torch.where(playing, stats.running, stats.take().sum(0)[:-1])
     return tallies[:-1].T, tallies[-1].long(), terminated

@@ -34,7 +34,7 @@ def standard_kernels():
     forager = describe("forager")
     yield "forager, small batch", backend.hand_written_kernel(forager, SMALL), (80, 90), ("step", "reset", "refresh")
     yield "forager, large batch", backend.hand_written_kernel(forager, LARGE), (80, 90), ("step",)
-    wide = describe("forager", params=dict(grid=300, berries=9, step_limit=70_000, gains=[0.5], reward_step=-0.0))
+    wide = describe("forager", grid=300, berries=9, step_limit=70_000, gains=[0.5], reward_step=-0.0)
     yield "forager, three words", backend.hand_written_kernel(wide, SMALL), (90,), ("step",)
     for name in registry.GAMES:
         yield f"{name}, generated", generated(name), (90,), ("step",)

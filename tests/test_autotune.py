@@ -50,7 +50,7 @@ def test_the_search_follows_the_gains_and_rejects_wrong_bits(monkeypatch):
     monkeypatch.setattr(autotune._Contender, "_race", race)
     monkeypatch.setattr("simulacrum.backends.simd.SimdKernel.choices", {"lanes": (8, 16, 32), "unroll": (1, 2)})
     monkeypatch.setattr("simulacrum.backends.simd.SimdKernel.allows", lambda self, tuning: True)
-    outcome = autotune.autotune(describe(GAME, params={"force": 0.002}), 100, CPU, "simd", time.monotonic() + 600)
+    outcome = autotune.autotune(describe(GAME, force=0.002), 100, CPU, "simd", time.monotonic() + 600)
     assert (outcome.winner.tuning.lanes, outcome.winner.tuning.unroll, outcome.winner.speedup) == (16, 2, 3)
     rejected = [trial for trial in outcome.trials if trial.tuning.lanes == 8]
     assert outcome.finished and rejected and all("KernelMismatch" in trial.problem for trial in rejected)

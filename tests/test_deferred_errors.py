@@ -20,7 +20,7 @@ class GeneratedForager(Forager):
 
 def deferring(kind):
     if kind == "torch":
-        backend = EagerBackend(describe("forager", params={"step_limit": 2}), N, torch.device("cpu"), defer_errors=True)
+        backend = EagerBackend(describe("forager", step_limit=2), N, torch.device("cpu"), defer_errors=True)
         return simulacrum.Env(backend, 0, None)
     env = make("forager" if kind == "hand-written" else GeneratedForager, N, "triton", step_limit=2)
     env._backend.launcher.defer_errors = True

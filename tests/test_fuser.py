@@ -210,7 +210,7 @@ def test_ranges_are_inferred():
 
 
 def test_a_large_grid_costs_no_more_operations():
-    small, large = (Fusion(describe(Coins, params={"side": side})).plan(generate.TARGET, {}) for side in (20, 100))
+    small, large = (Fusion(describe(Coins, side=side)).plan(generate.TARGET, {}) for side in (20, 100))
     assert small.operations == large.operations < 100
     assert large.layout.bytes_per_row < 100 * 100 + 40
 

@@ -235,6 +235,12 @@ class Lanes(ABC):
         self.operations += self._trips * (10 + count * target.array.dtype.itemsize)
         self.copy_elements(target, source, count)
 
+    def equal(self, a: Address, b: Address, count: int) -> Lane:
+        """Whether `count` adjacent elements have the same bits. Rows outside a `when` read nothing, and get false."""
+        self.operations += self._trips * (10 + count * a.array.dtype.itemsize // 2)
+        same = self.lane(self.compare_elements(a, b, count), False)
+        return same if self.condition is None else same & self.condition
+
     def _alike(self, operands: Sequence[Any]) -> list[Lane]:
         types = [x.type for x in operands if isinstance(x, Lane)] or [self.lift(x).type for x in operands]
         if any(isinstance(x, float | np.floating) for x in operands):
@@ -258,6 +264,9 @@ class Lanes(ABC):
 
     @abstractmethod
     def copy_elements(self, target: Address, source: Address, count: int) -> None: ...
+
+    @abstractmethod
+    def compare_elements(self, a: Address, b: Address, count: int) -> Value: ...
 
     @abstractmethod
     def loop(self, count: int | Value) -> Iterator[Value]: ...

@@ -84,13 +84,13 @@ class Kernel:
             self.function(k, *arrays, **constants)
 
         if target == "torch":
-            return lambda n, *given: n and emit(TorchLanes(n, dict(zip(names, given, strict=True))))
+            return lambda n, *given: emit(TorchLanes(n, dict(zip(names, given, strict=True)))) if n else None
         if target == "triton" or _recorded is not None:
             from .on_triton import TritonProgram
 
             program = TritonProgram(emit, names, block)
             if _recorded is None:
-                return lambda n, *given: n and program.run(n, given)
+                return lambda n, *given: program.run(n, given) if n else None
             _recorded.append((self.function.__name__, program, tensors))
         library, operations = on_cpu.build(emit, names, self.lanes)
         return _on_cpu(library, 0 if self.serial else operations)

@@ -69,6 +69,14 @@ class CpuLanes(Lanes):
                 self._pointer(target, lane), self._pointer(source, lane), count * target.array.dtype.itemsize
             )
 
+    def compare_elements(self, a: Address, b: Address, count: int) -> Value:
+        code, nbytes = self.code, ("i64", count * a.array.dtype.itemsize)
+        orders = [code.variable("i32", 1) for _ in range(self.lanes)]
+        for lane in self._writing_lanes():
+            pointers = [("ptr", self._pointer(address, lane)) for address in (a, b)]
+            code.store("i32", code.intrinsic("memcmp", "i32", *pointers, nbytes), orders[lane])
+        return self._from_each("i1", lambda lane: code(f"icmp eq i32 {code.load('i32', orders[lane])}, 0"))
+
     def loop(self, count: int | Value) -> Iterator[Value]:
         stop: Any = count
         if isinstance(count, Value):
@@ -111,7 +119,7 @@ class CpuLanes(Lanes):
 def build(emit: Callable[[Lanes], None], names: Sequence[str], lanes: int) -> tuple[native.Library, int]:
     """The library, whose function is "rows", and a guess at one row's operations."""
     module, machine = Module(), Machine.host()
-    with native.threaded(module, "rows", names, grain=64) as code:
+    with native.threaded(module, "rows", names, grain=lanes) as code:
         whole = code.i64("and", "%end", -lanes)
         spans = [("%begin", whole, lanes), (code.i64("smax", whole, "%begin"), "%end", 1)]
         for begin, end, step in spans[: 1 if lanes == 1 else 2]:

@@ -87,6 +87,13 @@ class TorchLanes(Lanes):
         to, origin = (self._places(address)[rows, None] + columns for address in (target, source))
         self.flat[target.array.name][to] = self.flat[source.array.name][origin]
 
+    def compare_elements(self, a: Address, b: Address, count: int) -> Value:
+        columns, rows = torch.arange(count, device=self.device), self._writing()
+        left, right = (self.flat[x.array.name][self._places(x)[rows, None] + columns] for x in (a, b))
+        same = torch.zeros_like(self.rows, dtype=torch.bool)
+        same[rows] = (left == right).all(1)
+        return _value(same)
+
     def loop(self, count: Any) -> Iterator[Value]:
         for counter in range(count if isinstance(count, int) else int(count.text.max())):
             yield self.ops.constant(counter, "i64")

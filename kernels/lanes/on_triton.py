@@ -63,19 +63,29 @@ class TritonLanes(Lanes):
         self.source(f"tl.store({pointers}, ({bits}).to(tl.int8), mask={inside})")
 
     def copy_elements(self, target: Address, source: Address, count: int) -> None:
-        run = max(1, _ELEMENTS_AT_ONCE // self.block)
-
-        def piece(start: Any, length: int) -> None:
-            (to, inside, _), (origin, _, _) = (
-                self._tile(x, length, self._writing(), 1, start) for x in (target, source)
-            )
+        for to, origin, inside in self._pieces(target, source, count):
             self.source(f"tl.store({to}, tl.load({origin}, mask={inside}), mask={inside})")
 
-        if count >= run:
-            for counter in self.loop(count // run):
-                piece(f"{counter.text} * {run}", run)
+    def compare_elements(self, a: Address, b: Address, count: int) -> Value:
+        differing = self.source.assign(f"tl.zeros([{self.block}], tl.int32)", "differing")
+        bits = "" if a.array.dtype == torch.bool else f".to(tl.int{8 * a.array.dtype.itemsize}, bitcast=True)"
+        for *pointers, inside in self._pieces(a, b, count):
+            left, right = (f"tl.load({x}, mask={inside}){bits}" for x in pointers)
+            self.source(f"{differing} |= tl.max((({left} != {right}) & {inside}).to(tl.int32), 1)")
+        return Value(f"{differing} == 0", "i1")
+
+    def _pieces(self, a: Address, b: Address, count: int) -> Iterator[tuple[str, str, str]]:
+        """Two runs of elements, a tile at a time: the pointers of each, and their mask."""
+        run = max(1, _ELEMENTS_AT_ONCE // self.block)
+
+        def piece(start: Any, length: int) -> tuple[str, str, str]:
+            (left, inside, _), (right, _, _) = (self._tile(x, length, self._writing(), 1, start) for x in (a, b))
+            return left, right, f"({inside})"
+
+        for counter in self.loop(count // run) if count >= run else ():
+            yield piece(f"{counter.text} * {run}", run)
         if count % run:
-            piece(count - count % run, count % run)
+            yield piece(count - count % run, count % run)
 
     def loop(self, count: int | Value) -> Iterator[Value]:
         """With `while`, since the interpreter cannot always take a computed bound in `range`."""

@@ -56,6 +56,15 @@ class Backend(ABC):
             {name: x.index_put_((rows,), fields[name].to(x.device)) for name, x in self.read(list(fields)).items()}
         )
 
+    def resized(self, n: int) -> "Backend":
+        """Another batch of the same game with the same shared tunables, not yet started."""
+        other = self._with_rows(n)
+        other.write(self.read(list(self.game.shared)))
+        return other
+
+    def _with_rows(self, n: int) -> "Backend":
+        raise NotImplementedError
+
     def guide(self) -> Guide:
         return RulesGuide(self.game, self.n, self.device)
 

@@ -50,7 +50,7 @@ class DebugBackend(Backend):
 
     def __init__(self, backend: Backend, failures_dir: str | Path | None) -> None:
         super().__init__(backend.game, backend.n, backend.device)
-        self.name = backend.name
+        self.name, self.failures_dir = backend.name, failures_dir
         self.kernel = None if isinstance(backend, EagerBackend) else backend
         self.rules = backend if isinstance(backend, EagerBackend) else EagerBackend(self.game, self.n, self.device)
         self.rules.runner.rules.debug = self.rules.newborn["debug"] = True
@@ -77,6 +77,9 @@ class DebugBackend(Backend):
 
     def check(self) -> None:
         (self.kernel or self.rules).check()
+
+    def _with_rows(self, n: int) -> Backend:
+        return DebugBackend((self.kernel or self.rules).resized(n), self.failures_dir)
 
     def _run(self, call: str, argument: Tensor, out: Sequence[Tensor]) -> None:
         if self.kernel is None:

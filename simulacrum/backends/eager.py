@@ -86,6 +86,9 @@ class EagerBackend(Backend):
         if self.log is not None:
             self.log.check()
 
+    def _with_rows(self, n: int) -> Backend:
+        return EagerBackend(self.game, n, self.device)
+
     def _play(self, actions: Tensor, results: Sequence[Tensor]) -> None:
         _copy(results, self.runner.play(actions).tensors())
         self.settle()

@@ -127,6 +127,7 @@ def ensure_checked(kernel: Kernel, device: torch.device) -> None:
 
 class FusedBackend(Backend):
     game: Game
+    _key: str
 
     def __init__(self, kernel: Kernel, n: int, device: torch.device, widen: Callable[[Limits], Kernel] | None) -> None:
         super().__init__(kernel.game, n, device)
@@ -181,6 +182,9 @@ class FusedBackend(Backend):
 
     def check(self) -> None:
         self.launcher.check()
+
+    def _with_rows(self, n: int) -> Backend:
+        return FusedBackend(self.kernel, n, self.device, self._widen)
 
     def _form(self) -> str:
         self._key = self._key or self.kernel.key(self.device) + str(self.device)

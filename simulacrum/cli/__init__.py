@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from simulacrum.cli import autotune, bench, kernel, new, train, validate
+from simulacrum.cli import autotune, bench, kernel, new, train, validate, watch
 from simulacrum.cli.common import explain
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train.train, bench.bench, autotune.autotune, validate.validate, new.new, kernel.kernel):
+for command in (train.train, watch.watch, bench.bench, autotune.autotune, validate.validate, new.new, kernel.kernel):
     app.command()(command)
 
 

@@ -43,7 +43,7 @@ def _search(
     backend = backend or factory.fastest_backend(device)
     if obstacle := factory.why_unavailable(backend, device) if backend in ("triton", "simd") else "tune triton or simd":
         raise ValueError(obstacle)
-    game = factory.describe(env, n, options.pop("action_space", None), options.pop("max_steps", None), options)
+    game = factory.describe(env, n, **options)
     factory.check_memory(game, 3 * n, device)
     with Progress(BarColumn(), "{task.description}", console=Console(stderr=True), transient=True) as bar:
         started = time.monotonic()

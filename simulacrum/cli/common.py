@@ -12,6 +12,10 @@ from typing import Annotated, Any
 import typer
 
 EnvName = Annotated[str, typer.Argument(metavar="ENV", help="A built-in env's name, or file.py:Class.")]
+EnvNames = Annotated[
+    list[str],
+    typer.Argument(metavar="ENV...", help="A built-in env's name, or file.py:Class. Several make a mixed batch."),
+]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU if there is one.")]
 BackendName = Annotated[str, typer.Option("--backend", help="auto, triton, simd or torch.")]
 Settings = Annotated[
@@ -25,7 +29,7 @@ Settings = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="End with one JSON object on a line of its own.")]
 
 _EXPECTED = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError, AssertionError)
-_OWN_OPTIONS = ("num_envs", "device", "backend")
+_OWN_OPTIONS = ("num_envs", "device", "backend", "run_dir", "resume")
 
 
 def make_options(settings: Sequence[str] | None) -> dict[str, Any]:
@@ -43,19 +47,24 @@ def make_options(settings: Sequence[str] | None) -> dict[str, Any]:
         except (ValueError, SyntaxError):
             options[name] = {"true": True, "false": False, "null": None}.get(text, text)
     if isinstance(options.get("action_space"), int | list | tuple):
-        from gymnasium import spaces
+        from simulacrum.actions import discrete_space
 
-        sizes = options["action_space"]
-        options["action_space"] = spaces.Discrete(sizes) if isinstance(sizes, int) else spaces.MultiDiscrete(sizes)
+        options["action_space"] = discrete_space(options["action_space"])
     return options
 
 
-def chosen_device(device: str | None) -> Any:
+def one_or_mixed(envs: Sequence[str]) -> Any:
+    return envs[0] if len(envs) == 1 else list(envs)
+
+
+def chosen_device(device: str | None, by_rank: bool = False) -> Any:
+    """Under torchrun, each process of a machine takes the GPU of its own number."""
     import torch
 
     from simulacrum.factory import resolve_device
 
-    return resolve_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    return resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if by_rank and device == "cuda" else device)
 
 
 def print_json(result: dict[str, Any]) -> None:

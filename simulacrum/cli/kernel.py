@@ -24,7 +24,7 @@ def kernel(
     from simulacrum.factory import describe
     from simulacrum.kernels import generate, simd
 
-    game = describe(env, num_envs, options.pop("action_space", None), options.pop("max_steps", None), options)
+    game = describe(env, num_envs, **options)
     if backend == "triton":
         plan = Fusion(game).plan(generate.TARGET, {})
         source, comment = generate.generate(plan, generate.default_tuning(plan, num_envs)).source, "#"

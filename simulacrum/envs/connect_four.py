@@ -115,9 +115,10 @@ class ConnectFour(BatchedEnv):
         canvas.box((-0.6, -0.6), (COLUMNS, ROWS), BLUE)
         for (row, column), disc in np.ndenumerate(state["board"]):
             canvas.disc((column, row), 0.41, (BACKGROUND, RED, YELLOW)[disc])
+            canvas.label((column, row), " XO"[disc], BACKGROUND)
         for column in range(COLUMNS):
             canvas.label((column, -0.9), str(column))
-        canvas.caption("seat 0 is red, and seat 1 yellow")
+        canvas.caption("seat 0 plays X, and seat 1 O")
 
     @invariant("cells_valid")
     def _cells_valid(self) -> Tensor:

@@ -1,1 +1,1 @@
-"""Learners that keep their data on the env's device."""
+"""Learners that keep their data on the env's device. Importing this does not import torch."""

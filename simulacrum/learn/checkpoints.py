@@ -12,6 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import archive
+from simulacrum.actions import as_literal, discrete_space
 from simulacrum.env import Env
 from simulacrum.learn.config import CONFIGS, Config
 from simulacrum.learn.world import World
@@ -39,7 +40,7 @@ class Checkpoint:
     def of(
         cls, env: Env, config: Config, options: Mapping[str, Any], steps: int, tensors: Mapping[str, Tensor]
     ) -> "Checkpoint":
-        literals = {name: _literal(value) for name, value in options.items() if name not in _OF_THE_MACHINE}
+        literals = {name: _literal(name, value) for name, value in options.items() if name not in _OF_THE_MACHINE}
         return cls(config.algorithm, env.name, config.given(), {k: v for k, v in literals.items() if v}, steps, tensors)
 
     @classmethod
@@ -56,8 +57,7 @@ class Checkpoint:
 
     @property
     def options(self) -> dict[str, Any]:
-        options = {name: ast.literal_eval(text) for name, text in self.literals.items()}
-        return options | ({"action_space": space_of(options["action_space"])} if options.get("action_space") else {})
+        return {name: _parsed(name, text) for name, text in self.literals.items()}
 
     def continued(self, given: Config) -> Any:
         """The saved settings. Only the length of the run, and of its scoring, may change."""
@@ -91,15 +91,18 @@ def shared(path: str | Path, world: World) -> Checkpoint:
     return Checkpoint(**fields, tensors=safetensors.torch.load(tensors))
 
 
-def space_of(sizes: Any) -> spaces.Space:
-    return spaces.Discrete(sizes) if isinstance(sizes, int) else spaces.MultiDiscrete(sizes)
+def algorithm_of(path: Any) -> str:
+    return archive.read_header(file_of(path), FORMAT)["algorithm"]
 
 
-def _literal(value: Any) -> str | None:
-    if isinstance(value, spaces.Discrete | spaces.MultiDiscrete) and not value.start.any():
-        value = value.n if isinstance(value, spaces.Discrete) else value.nvec
-        return repr(value.tolist())
+def _literal(name: str, value: Any) -> str | None:
+    """None unless the text gives the value back."""
     try:
-        return repr(value) if ast.literal_eval(repr(value)) == value else None
+        return as_literal(value) if not hasattr(value, "tolist") and _parsed(name, as_literal(value)) == value else None
     except (ValueError, SyntaxError):
         return None
+
+
+def _parsed(name: str, text: str) -> Any:
+    value = ast.literal_eval(text)
+    return discrete_space(value) if name == "action_space" and value is not None else value

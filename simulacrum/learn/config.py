@@ -36,6 +36,9 @@ SETTINGS = {
     "scale_rewards": Setting(bool, "Divide rewards by the running size of their discounted sum."),
     "noise_hold": Setting(int, "Steps for which training keeps an action's random draw, to explore further.", 1),
     "train_limit": Setting(int, "Cut training episodes at this many steps; 0 leaves the env's limit, as scoring does."),
+    "switch_every": Setting(
+        int, "In a mixed batch, move every row on to the next env after so many steps; 0 never does."
+    ),
     "team": Setting(str, f"Who holds each seat, with commas between: {LEARNER}, or a scripted player."),
     "shared_policy": Setting(bool, "One policy for all learning seats, or one for each."),
     "episodes": Setting(int, "Fresh episodes on which the finished policy is scored.", 1),
@@ -112,6 +115,7 @@ class PPOConfig(Config):
     scale_rewards: bool | None = None
     noise_hold: int | None = None
     train_limit: int | None = None
+    switch_every: int | None = None
     team: str | None = None
     shared_policy: bool | None = None
     episodes: int | None = None
@@ -125,6 +129,7 @@ class PPOConfig(Config):
             "indicators": 0,
             "noise_hold": 1,
             "train_limit": 0,
+            "switch_every": 0,
             "team": LEARNER,
             "shared_policy": True,
             "episodes": 16_384,

@@ -5,7 +5,7 @@ from typing import Any
 
 _SELF_PLAY = {"gamma": 1.0, "scale_observations": False, "scale_rewards": False}
 _PPO: dict[str, dict[str, Any]] = {
-    "cartpole": {"steps": 2_000_000, "num_envs": 256, "gae_lambda": 0.95, "entropy_weight": 0.0},
+    "cartpole": {"steps": 1_500_000, "num_envs": 256, "gae_lambda": 0.95, "entropy_weight": 0.0},
     "pendulum": {"steps": 6_000_000, "num_envs": 256, "epochs": 2, "gamma": 0.97, "entropy_weight": 0.0},
     "acrobot": {"steps": 4_000_000, "num_envs": 256, "gae_lambda": 0.95},
     "mountain_car": {  # Random play that draws afresh at each step all but never finds the goal.
@@ -36,6 +36,6 @@ _DQN: dict[str, dict[str, Any]] = {
 
 
 def defaults_for(algorithm: str, env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    name = "mixed" if isinstance(env, list | tuple) else env if isinstance(env, str) else ""
+    name = "mixed" if isinstance(env, list | tuple | dict) else env if isinstance(env, str) else ""
     name += " in view" if name == "forager" and options.get("see_berries") else ""
     return {"ppo": _PPO, "dqn": _DQN}[algorithm].get(name, {})

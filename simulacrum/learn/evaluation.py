@@ -37,14 +37,11 @@ def evaluate(
 ) -> Evaluation:
     """Each rank plays its share of the episodes."""
     game, seed = trained_on.interface, _fresh_seed(config, world)
-    members = len(getattr(game, "adapters", ())) or 1
+    members = len(game.adapters) or 1
     episodes = -(-config.episodes // world.size)
-    most = (
-        min(_MOST_ROWS, _MOST_BYTES // sum(spec.nbytes for spec in game.outputs))
-        if trained_on.savable
-        else trained_on.num_envs
-    )
-    env = make(name, members * max(1, min(episodes, most)), **options)
+    most = min(_MOST_ROWS, _MOST_BYTES // sum(spec.nbytes for spec in game.outputs))
+    # An outside engine may be the user's own object, and is slow at any size.
+    env = make(name, members * max(1, min(episodes, most)), **options) if trained_on.savable else trained_on
     policy = next(player for player in players if isinstance(player, Policy))
 
     def played(lineup: list[Any], count: int = episodes) -> Score:
@@ -55,18 +52,21 @@ def evaluate(
     try:
         if "player" in game.situation:
             return _against_each_opponent(env, policy, played, episodes)
-        result, details = played(players), {}
+        result = played(players)
+        details: dict[str, Any] = {}
         if members > 1:
             ids = env.situation()["env_id"].cpu().repeat(len(result.returns) // env.num_envs)
             by_env = [Estimate.of(result.returns[ids == at, 0]) for at in range(members)]
             details = {"envs": {name: _described(x) for name, x in zip(policy.task.envs, by_env, strict=True)}}
         elif env.seats > 1:
-            details = {"seats": [_described(x) for x in result.seats]}
+            details = {"seats": [_described(x) for x in result.seats], "instead": {}}
+            for other in env.scripted_players:
+                lineup = [other if player is policy else player for player in players]
+                details["instead"][other] = _described(played(lineup).team)
         returns = result.returns.mean(1) if env.seats > 1 else result.returns.sum(1)
         return Evaluation(Estimate.of(returns), len(returns), details)
     finally:
         policy.seed(0)
-        env.close()
 
 
 def _described(estimate: Estimate) -> dict[str, float]:
@@ -97,14 +97,11 @@ class Monitor:
         self.env = make(name, rows, **options) if learner.task.turn_based and learner.world.leads else None
         self.next_time = 0.0
 
-    def progress(self, summaries: list[Summary], steps: int, total: int, speed: float, seconds: float) -> Progress:
-        task, episodes = self.learner.task, sum(x.episodes for x in summaries)
-        returns = [x.mean_return * (1 if task.agents > 1 else task.terms) for x in summaries]
-        length = sum(x.mean_length * x.episodes for x in summaries if x.episodes) / episodes if episodes else math.nan
-        mean = self._against_uniform(self.env) if self.env else sum(returns) / len(returns)
-        return Progress(
-            steps, total, speed, mean, length, episodes, seconds, dict(zip(task.envs, returns, strict=False))
-        )
+    def progress(self, summary: Summary, steps: int, total: int, speed: float, seconds: float) -> Progress:
+        by_env = {name: x.mean_return for name, x in summary.by_env.items()}
+        mean = sum(by_env.values()) / len(by_env) if by_env else summary.mean_return * self.learner.task.terms
+        mean = self._against_uniform(self.env) if self.env else mean
+        return Progress(steps, total, speed, mean, summary.mean_length, summary.episodes, seconds, by_env)
 
     def _against_uniform(self, env: Env) -> float:
         if (started := time.monotonic()) < self.next_time:

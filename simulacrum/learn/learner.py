@@ -47,16 +47,15 @@ class Learner(ABC):
         """One round of playing and learning, which adds to `steps`."""
 
     @abstractmethod
-    def modules(self) -> nn.ModuleDict:
-        """All that the ranks have in common."""
+    def own_state(self) -> dict[str, Tensor]:
+        """All that the ranks have in common. The policy's part is under "policy."."""
 
     @abstractmethod
+    def load_own(self, state: Mapping[str, Tensor]) -> None: ...
+
     def by_row(self) -> dict[str, Tensor]:
         """Tensors with a part for each of this rank's rows, as views [rows, ...]."""
-
-    @abstractmethod
-    def resumed(self) -> None:
-        """Follows `load`."""
+        return {}
 
     def players(self) -> list[Any]:
         """Who holds each seat."""
@@ -64,7 +63,7 @@ class Learner(ABC):
 
     def state(self) -> dict[str, Tensor]:
         """On every rank, the state of all. Only between rounds."""
-        env, state = self.env, dict(self.modules().state_dict())
+        env, state = self.env, self.own_state()
         rows = {f"rows.{name}": x for name, x in self._by_row().items()}
         for name, tensor in (env.state_dict() if env.savable else {}).items():
             (rows if name in env.interface.fields else state)[f"env.{name}"] = tensor
@@ -72,7 +71,7 @@ class Learner(ABC):
 
     def load(self, state: Mapping[str, Tensor], steps: int) -> None:
         env, ours = self.env, slice(self.rows.start, self.rows.stop)
-        load_exactly(self.modules().state_dict(), state)
+        self.load_own(state)
         load_exactly(
             {f"rows.{k}": x for k, x in self._by_row().items()},
             {k: x[ours] for k, x in state.items() if k.startswith("rows.")},
@@ -85,7 +84,6 @@ class Learner(ABC):
         else:
             self.rollout.start(*env.reset(seed=(self.config.seed + steps) % 2**63))
             self.rollout.stats.restart()
-        self.resumed()
 
     def _by_row(self) -> dict[str, Tensor]:
         return {"episode": self.rollout.stats.running.T, **self.by_row()}

@@ -1,15 +1,17 @@
 """A training run from start to score, whatever the algorithm: reports, checkpoints, interrupts and resuming."""
 
+import gc
 import math
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from gymnasium.vector import VectorEnv
 
 from simulacrum.episodes import Summary
 from simulacrum.errors import BadAction
@@ -60,11 +62,14 @@ def train(
     run_dir: Any = None,
     resume: str | Path | None = None,
     distributed: bool = False,
+    before_round: Callable[[Any, int], None] | None = None,
     **options: Any,
 ) -> Result:
     options["device"] = resolve_device(options.get("device", "cpu"))
     with joined(options["device"], distributed) as world, torch.inference_mode(False), torch.no_grad():
         saved = checkpoints.shared(resume, world) if resume is not None else None
+        if isinstance(env, VectorEnv):
+            config = config.replace(num_envs=env.num_envs * world.size)
         if saved:
             config, options = saved.continued(config), saved.options | options
         else:
@@ -72,23 +77,29 @@ def train(
         rows, first_row = world.share(config.num_envs), options.pop("first_row", 0)  # type: ignore[attr-defined]
         limit = {"max_steps": steps} if (steps := getattr(config, "train_limit", 0)) else {}
         batch = make(env, len(rows), first_row=first_row + rows.start, **options | limit)
-        try:
-            run = _Run(algorithm(batch, config, world), options, world)
+        with closing(batch):
+            run = _Run(algorithm(batch, config, world), options, world, before_round)
             run.begin(saved, run_dir, resume)
             speed = run.to_the_end(report, evaluation.Monitor(env, options, run.learner))
             policy, players, steps, folder = run.learner.policy, run.learner.players(), run.learner.steps, run.folder
-            del run  # Its CUDA graphs must go before the process group does.
-        finally:
-            batch.close()
-        found = evaluation.evaluate(env, options, players, config, batch, world)
+            del run
+            gc.collect()  # The CUDA graphs must go before the process group does.
+            found = evaluation.evaluate(env, options, players, config, batch, world)
     return Result(
-        policy, *found.estimate, found.episodes, steps, speed, batch.backend, found.details, folder and folder.path
+        policy,
+        *found.estimate,
+        found.episodes,
+        steps,
+        speed,
+        batch.backend,
+        found.details,
+        folder.path if folder else None,
     )
 
 
 class _Run:
-    def __init__(self, learner: Learner, options: dict[str, Any], world: World) -> None:
-        self.learner, self.options, self.world = learner, options, world
+    def __init__(self, learner: Learner, options: dict[str, Any], world: World, before_round: Any) -> None:
+        self.learner, self.options, self.world, self.before_round = learner, options, world, before_round
         self.folder: RunFolder | None = None  # Only rank 0 has it.
         self.saving, self.saved_steps = False, 0
         self.last_saved, self.save_took = time.monotonic(), 0.0
@@ -120,22 +131,24 @@ class _Run:
                 before = time.perf_counter()
                 with self._watching_for_divergence():
                     for _ in range(burst := min(burst, (total - learner.steps) // learner.steps_in_a_round)):
+                        if self.before_round:
+                            self.before_round(learner.env, learner.steps)
                         learner.advance()
                     learner.env.check()
                 if not learner.optimizer.healthy():
                     raise self._diverged()
                 due = time.monotonic() - self.last_saved > max(SAVE_SECONDS, self.save_took / _MOST_TIME_SAVING)
                 # Every rank must decide alike, so the clocks and the signals are added up too.
-                summaries, (stop, due, took) = self._gather([bool(signals), due, time.perf_counter() - before])
+                summary, (stop, overdue, took) = self._gather([bool(signals), due, time.perf_counter() - before])
                 seconds = time.perf_counter() - started
                 speed = (learner.steps - first) / seconds
                 if self.world.leads:
-                    progress = monitor.progress(summaries, learner.steps, total, speed, earlier + seconds)
+                    progress = monitor.progress(summary, learner.steps, total, speed, earlier + seconds)
                     if self.folder:
                         self.folder.log(progress)
                     if report:
                         report(progress)
-                if stop or due or learner.steps == total:
+                if stop or overdue or learner.steps == total:
                     self._save()
                 if stop:
                     raise Interrupted(self._where("interrupted"))
@@ -143,16 +156,13 @@ class _Run:
                 burst = max(1, min(fitting, 2 * burst, learner.rounds // _LEAST_REPORTS))
         return speed
 
-    def _gather(self, votes: list[float]) -> tuple[list[Summary], list[float]]:
-        """The episodes of each env in the batch."""
-        learner = self.learner
-        by_row, count = learner.rollout.stats.take(), max(1, len(learner.task.envs))
-        totals = by_row.sum(1, keepdim=True)
-        if learner.task.envs:
-            totals = by_row.new_zeros((len(by_row), count)).index_add_(1, learner.rollout.seen["env_id"][0], by_row)
-        numbers = self.world.sum(torch.cat([totals.T.flatten(), totals.new_tensor(votes)])).tolist()
-        width = len(totals)
-        return [Summary.of(numbers[at * width :][:width]) for at in range(count)], numbers[count * width :]
+    def _gather(self, votes: list[float]) -> tuple[Summary, list[float]]:
+        stats = self.learner.rollout.stats
+        totals = stats.take().sum(-1)
+        numbers = self.world.sum(torch.cat([totals.flatten(), totals.new_tensor(votes)])).cpu()
+        return Summary.of(numbers[: -len(votes)].view(totals.shape).tolist(), stats.names), numbers[
+            -len(votes) :
+        ].tolist()
 
     def _save(self) -> None:
         started, learner = time.monotonic(), self.learner

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017), for one agent, a team, self-play or a mixed batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from simulacrum.learn import loop
 from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import LEARNER, PPOConfig
 from simulacrum.learn.engines import engine_for
-from simulacrum.learn.learner import Learner
+from simulacrum.learn.learner import Learner, load_exactly
 from simulacrum.learn.loop import Progress, Result
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Actor, Policy, network_for
@@ -22,6 +22,7 @@ from simulacrum.learn.rollout import each
 from simulacrum.learn.scaling import Scaler
 from simulacrum.learn.task import Task
 from simulacrum.learn.world import World
+from simulacrum.mixed import MixedEnv
 from simulacrum.scoring import Lineup, seeded_streams
 
 __all__ = ["PPO", "PPOConfig", "Progress", "Result", "advantages", "train"]
@@ -32,8 +33,9 @@ def train(
 ) -> Result:
     """Train on `make(env, **options)`, then score the policy on episodes that it has not seen.
 
-    Three options are ours. `run_dir` is a new folder for the checkpoint, the log and the curve; without one nothing
+    Four options are ours. `run_dir` is a new folder for the checkpoint, the log and the curve; without one nothing
     is written. `resume` is such a folder or a checkpoint. `distributed=True` shares the batch among torchrun's ranks.
+    `before_round(env, steps)` is called before each rollout, to tune the env or to switch rows of a mixed batch.
     """
     return loop.train(PPO, env, config or PPOConfig(), report, **options)
 
@@ -75,6 +77,8 @@ class PPO(Learner):
         task, rollout, device = self.task, self.rollout, env.device
         if config.minibatches > config.horizon * (config.num_envs // world.size):
             raise ValueError(f"minibatches is {config.minibatches}, more than a rollout's num_envs * horizon samples")
+        if config.switch_every and not (task.envs and env.savable):
+            raise ValueError("switch_every is for a mixed batch of our own envs")
         self.policy, self.team = self.new_policy(task, config, self.generator).to(device), team_of(task, config)
         self.key = seeded_streams(config.seed, 2, torch.zeros(1, dtype=torch.int64, device=device))
         self.groups = groups = [_Group(self, number) for number in range(len(self.policy.groups))]
@@ -92,7 +96,7 @@ class PPO(Learner):
             rescale += self.policy.scaler.observer(seen, groups[0].envs, config.horizon, self.key, world)
         self.refresh = [engine.refresh for group in groups for engine in (group.actor.engine, group.engine)]
         self.warm_up = [*collect, *rescale]
-        self.collect = Replayed(collect, device, recordable=env.backend == "triton" and not fixed)
+        self.collect = Replayed(collect, device, recordable=env.backend == "triton" and not fixed and not task.envs)
         # The scalers move last, so that the update sees the inputs that the rollout saw.
         self.update = Replayed([*self._updating(groups), *rescale], device)
 
@@ -108,6 +112,10 @@ class PPO(Learner):
         run(self.warm_up)
 
     def advance(self) -> None:
+        every, env = self.config.switch_every, self.env
+        if every and self.steps // every > max(0, self.steps - self.steps_in_a_round) // every:
+            assert isinstance(env, MixedEnv)
+            env.switch((self.rollout.seen["env_id"][-1] + 1) % len(env.adapters))
         self.collect()
         self.update()
         self.steps += self.steps_in_a_round
@@ -115,12 +123,11 @@ class PPO(Learner):
     def players(self) -> list[Any]:
         return [self.policy if name == LEARNER else name for name in self.team]
 
-    def modules(self) -> nn.ModuleDict:
+    def own_state(self) -> dict[str, Tensor]:
         modules = nn.ModuleDict(
             {"policy": self.policy, "groups": nn.ModuleList(self.groups), "optimizer": self.optimizer}
         )
-        modules.register_buffer("key", self.key)
-        return modules
+        return {**modules.state_dict(), "key": self.key}
 
     def by_row(self) -> dict[str, Tensor]:
         tensors = {"scripted": self.lineup.streams} if self.lineup else {}
@@ -128,7 +135,8 @@ class PPO(Learner):
             tensors |= {f"{number}.streams": group.actor.streams, f"{number}.discounted": group.discounted}
         return {name: x.view(self.env.num_envs, -1) for name, x in tensors.items()}
 
-    def resumed(self) -> None:
+    def load_own(self, state: Mapping[str, Tensor]) -> None:
+        load_exactly(self.own_state(), state)
         self.optimizer.schedule(self.config.learning_rate, self._updates())
         run(self.refresh)
 
@@ -250,6 +258,7 @@ class _Group(nn.Module):
         task, config, actor, rows = self.task, self.config, self.actor, self.minibatches[part]
         head, values = (pair[:, : len(rows)] for pair in self.scratch)
         masks = self.rollout.seen["legal_mask"] if task.masked and actor.masks is None else actor.masks
+        valid = self.rollout.results["valid"].flatten() if self.rollout.env.interface.has_idle_steps else None
         tensors = (
             *(
                 None if masks is None else masks.view(-1, sum(task.layout.choices)),
@@ -257,7 +266,7 @@ class _Group(nn.Module):
                 actor.lowest,
                 actor.scales,
             ),
-            *(*actor.drawn(), actor.log_prob.flatten(), self.advantages.flatten(0, 1)),
+            *(*actor.drawn(), actor.log_prob.flatten(), valid, self.advantages.flatten(0, 1)),
             *(self.advantage_scaler.centre, self.advantage_scaler.scale),
         )
         constants = {"layout": task.layout, "clip": config.clip, "entropy_weight": config.entropy_weight}
@@ -267,7 +276,9 @@ class _Group(nn.Module):
             *(act, slopes.policy_slopes.bind(len(rows), *head, rows, *tensors, **constants), act_back),
             *(
                 judge,
-                slopes.value_slopes.bind(len(rows), *values, rows, self.targets.flatten(0, 1), width=task.values),
+                slopes.value_slopes.bind(
+                    len(rows), *values, rows, self.targets.flatten(0, 1), valid, width=task.values
+                ),
                 judge_back,
             ),
         ]

@@ -11,6 +11,8 @@ from simulacrum.env import Env
 from simulacrum.episodes import EpisodeStats
 from simulacrum.learn.calls import Call
 
+_READ = ("final_obs", "final_player", "final_env_id", "valid")  # The entries of `info` that learners use.
+
 
 def each(value: Any, change: Callable[[Tensor], Any]) -> Any:
     """Applied to a tensor, or to those in a dict."""
@@ -28,7 +30,7 @@ class Rollout:
             return each(like, lambda x: x.new_zeros((length, *x.shape)))
 
         self.seen = series({"obs": model.obs, **{name: model.info[name] for name in game.situation}}, horizon + 1)
-        kept = {name: model.info[name] for name in ("final_obs", "final_player") if name in model.info}
+        kept = {name: model.info[name] for name in ("final_obs", *game.extras) if name in _READ}
         self.results = series({**dict(zip(model._fields[1:4], model[1:4], strict=True)), **kept})
         self.actions = series(game.actions.harmless(env.num_envs, None).to(env.device))
         self.reward, self.terminated, self.truncated = (self.results[name] for name in model._fields[1:4])
@@ -48,4 +50,4 @@ class Rollout:
         for t in range(self.horizon):
             out = self.env.buffers(**self.at(t + 1), **each(self.results, lambda x, t=t: x[t]))  # type: ignore[misc]
             calls += [*acting(t), partial(self.env.step, self.actions[t], out), *after(t)]
-        return [*calls, self.stats.updater(self.reward, self.terminated, self.truncated)]
+        return [*calls, self.stats.updater(self.reward, self.terminated, self.truncated, self.results)]

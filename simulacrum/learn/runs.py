@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import re
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +45,11 @@ class RunFolder:
             return cls(own, name, steps)
         if run_dir is None:
             return None
-        path = _numbered(name) if run_dir is NEW_FOLDER else Path(run_dir).expanduser()
+        try:
+            path = _numbered(name) if run_dir is NEW_FOLDER else Path(run_dir).expanduser()
+        except OSError as error:
+            warnings.warn(f"nothing will be saved, since no folder can be made under runs/: {error}", stacklevel=2)
+            return None
         path.mkdir(parents=True, exist_ok=True)
         if any(not entry.name.startswith(".") for entry in path.iterdir()):
             raise FileExistsError(f"{path} is not empty, and a new run never overwrites: resume it, or choose another")

@@ -15,6 +15,7 @@ from simulacrum.kernels import policy
 from simulacrum.learn.networks import is_image
 
 WIDEST_HEAD = 2**16
+_MOST_CATEGORIES = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +52,9 @@ class Task:
             layout, lowest, scales = policy.Layout(tuple(spec.sizes[: len(low)])), low, torch.zeros(1, 3, 1)
         if not 0 < layout.width <= WIDEST_HEAD or min(layout.choices, default=1) < 1:
             raise ValueError(f"{spec.space} has too many choices for a policy, which can weigh {WIDEST_HEAD:,}")
-        members = getattr(game, "adapters", ())
+        members = game.adapters
         if members:
-            layout, scales = policy.Layout((len(low),), len(low)), torch.stack([x.scales for x in members])
+            layout, scales = policy.Layout((len(low),), len(low)), torch.stack([_scales_in_token(x) for x in members])
         only = game.observation.get(None)
         return cls(
             game.name,
@@ -92,13 +93,22 @@ class Task:
 
 def _marks(space: Space, agents: int, widest: int) -> Tensor:
     marks = []
-    if isinstance(space, spaces.Box) and widest:
+    if isinstance(space, spaces.Discrete) and space.n <= _MOST_CATEGORIES:
+        marks = [(0, int(space.start) + value) for value in range(space.n)]
+    elif isinstance(space, spaces.Box) and widest:
         for column, (low, high) in enumerate(
             zip(*(x.reshape(agents, -1)[0].tolist() for x in (space.low, space.high)), strict=True)
         ):
             if high - low <= widest and low % 1 == high % 1 == 0:
                 marks += [(column, value) for value in range(int(low) + 1, int(high))]
     return torch.tensor(marks, dtype=torch.int64).view(-1, 2)
+
+
+def _scales_in_token(adapter: Any) -> Tensor:
+    spec, scales = adapter.actions, torch.zeros(3, adapter.sizes.action, dtype=torch.float64)
+    if spec.continuous:
+        scales[:, : spec.low.numel()] = scales_of(spec.low.flatten(), spec.high.flatten(), adapter.scale)
+    return scales
 
 
 def scales_of(low: Tensor, high: Tensor, spread: float = 0.6) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from gymnasium import Space, spaces
 
 from simulacrum import rng
+from simulacrum.actions import as_literal
 from simulacrum.backends.fused import Fusion
 from simulacrum.compare import first_difference
 from simulacrum.env import Env
@@ -72,7 +73,7 @@ def validate(
     command = ["simulacrum", "validate", _source_of(env), "--seed", seed, "--num-envs", num_envs, "--steps", steps]
     command += ["--reference", _source_of(reference)] if reference else []
     command += [
-        x for name, value in options.items() if value is not None for x in ("--set", f"{name}={_literal(value)}")
+        x for name, value in options.items() if value is not None for x in ("--set", f"{name}={as_literal(value)}")
     ]
     for failure in run.report.failures:
         failure.command = shlex.join(map(str, [*command, "--only", failure.check]))
@@ -89,21 +90,9 @@ def _source_of(named: Any) -> str:
     return f"{getattr(sys.modules.get(named.__module__), '__file__', named.__module__)}:{named.__qualname__}"
 
 
-def _literal(value: Any) -> str:
-    sizes = (
-        value.n
-        if isinstance(value, spaces.Discrete)
-        else value.nvec
-        if isinstance(value, spaces.MultiDiscrete)
-        else value
-    )
-    return repr(sizes.tolist() if hasattr(sizes, "tolist") else sizes)
-
-
 class _Validation:
     def __init__(self, env: Any, options: dict[str, Any], reference: Any, seed: int, n: int, backends: Any) -> None:
-        params = {name: value for name, value in options.items() if name not in ("action_space", "max_steps")}
-        self.game = describe(env, n, options["action_space"], options["max_steps"], params)
+        self.game = describe(env, n, **options)
         self.options, self.seed, self.n = options, seed, n
         self.report = Report(self.game.name)
         self.scenarios: list[Scenario] = []

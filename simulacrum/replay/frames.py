@@ -1,0 +1,105 @@
+"""Keeps each image of a frame stack once. Frames are shared only where they are equal, so any input comes back exact."""
+
+import torch
+from torch import Tensor
+
+from simulacrum.factory import check_room
+from simulacrum.interface import Spec
+from simulacrum.kernels import replay
+
+_SPARE = 0.04  # For the extra frames that episodes start with. The pool grows if that is too little.
+_ADDS_A_GPU_MAY_LAG = 8
+
+
+class FrameStore:
+    """A ring of frames, named by serial numbers. A transition holds those of its two stacks."""
+
+    def __init__(self, spec: Spec, capacity: int, counters: Tensor) -> None:
+        if len(spec.shape) < 2 or not spec.size:
+            raise ValueError(f"with frame_stack, obs must be [N, frames, ...], got {spec}")
+        self.stack, self.size = spec.shape[0], spec.size // spec.shape[0]
+        self.capacity, self.counters, device = capacity, counters, counters.device
+        self.pool = self._new_pool(int(capacity * (1 + _SPARE)) + 2 * self.stack, spec.dtype, device)
+        self.latest, self.floors = counters.new_empty((0, self.stack)), counters.new_zeros(capacity)
+        self.record, self.room = counters.new_zeros(3), counters.new_tensor([len(self.pool), 0, 0])
+        # On a GPU the host sees a copy of the record, which may be some adds behind.
+        self._report = self.record if device.type == "cpu" else torch.zeros(3, dtype=torch.int64, pin_memory=True)
+        self._seen, self._adds = self._report.numpy(), 0
+        self._plans: dict[int, tuple] = {}
+
+    def widen(self, streams: int) -> None:
+        added = self.latest.new_full((streams - len(self.latest), self.stack), -1)
+        self.latest = torch.cat([self.latest, added])
+        # Older frames may already be gone, so none is used again.
+        self.latest.fill_(-1)
+        self.room[1].fill_((self.stack + 1) * streams + 2 * self.stack)
+        self.room[2].fill_((self.stack + 3) * streams + 4 * self.stack)
+        self._plans.clear()
+
+    def add(self, obs: Tensor, next_obs: Tensor, streams: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The serials of both stacks."""
+        n, shapes = len(obs), {"stack": self.stack, "size": self.size}
+        if n not in self._plans:
+            plan, ends, serials = (self.counters.new_empty(x) for x in ((n, 2 * self.stack), n, (2, n, self.stack)))
+            tensors = ends[-1:], self.counters, self.record, self.room, self.floors
+            count = replay.count_frames.bind(1, *tensors, capacity=self.capacity)
+            self._plans = {n: (plan, ends, count, self.record[: replay.FRAMES + 1], ends[-1:], *serials)}
+        plan, ends, count, total, added, *serials = self._plans[n]
+        given = obs, next_obs, streams, self.latest
+        replay.match_frames(n, *given, self.pool, self.record, self.room, plan, ends, **shapes)
+        ends.cumsum_(0)
+        count()
+        self._make_room()
+        stored = self.pool, self.record, self.room, plan, ends, self.counters, self.floors
+        replay.store_frames(n, *given, *stored, *serials, **shapes, capacity=self.capacity)
+        total.add_(added)
+        return serials[0], serials[1]
+
+    def fetch(self, serials: Tensor, out: Tensor) -> None:
+        replay.fetch_frames(
+            serials.numel(), serials.view(-1), self.pool, self.room, out.view(-1, self.size), size=self.size
+        )
+
+    def state(self) -> dict[str, Tensor]:
+        used = min(len(self.pool), int(self.record[replay.FRAMES]))
+        return {
+            "pool": self.pool[:used],
+            "latest": self.latest,
+            "floors": self.floors,
+            "record": self.record,
+            "room": self.room,
+        }
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        self.pool = self._new_pool(int(state["room"][0]), self.pool.dtype, self.pool.device)
+        self.pool[: len(state["pool"])] = state["pool"]
+        self.latest = state["latest"].to(self.pool.device, copy=True)
+        for name in ("floors", "record", "room"):
+            getattr(self, name).copy_(state[name])
+        self._report.copy_(self.record)
+        self._adds = int(self._seen[replay.ADDS])
+
+    def _make_room(self) -> None:
+        self._adds += 1
+        most_per_add = 2 * self.stack * len(self.latest) * (self._report is not self.record)
+        if most_per_add:
+            self._report.copy_(self.record, non_blocking=True)
+        adds, in_use = self._seen[replay.ADDS], self._seen[replay.IN_USE]
+        if in_use + (self._adds - adds + 1) * most_per_add > len(self.pool):
+            needed = int(self.record[replay.IN_USE])
+            if needed + _ADDS_A_GPU_MAY_LAG * most_per_add > len(self.pool):
+                self._grow(needed + needed // 16 + 2 * _ADDS_A_GPU_MAY_LAG * most_per_add)
+
+    def _grow(self, length: int) -> None:
+        old, total = self.pool, int(self.record[replay.FRAMES])
+        pool, serial = self._new_pool(length, old.dtype, old.device), max(0, total - len(old))
+        while serial < total:
+            count = min(total - serial, len(old) - serial % len(old), length - serial % length)
+            pool[serial % length :][:count] = old[serial % len(old) :][:count]
+            serial += count
+        self.pool = pool
+        self.room[0].fill_(length)
+
+    def _new_pool(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        check_room(length * self.size * dtype.itemsize, device, f"a frame store of {length:,} frames")
+        return torch.empty((length, self.size), dtype=dtype, device=device)
