@@ -4,12 +4,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from simulacrum.clients.ids import register_games as _register_games
+
 __version__ = "0.1.0"
 
 # In a checkout, kernels/ and reference/ lie beside this package; an install puts them inside it.
 _here = Path(__file__).parent
 if not (_here / "kernels").is_dir():
     __path__.append(str(_here.parent))
+
+_register_games()
 
 if TYPE_CHECKING:
     from simulacrum import legal, math, rng
