@@ -17,11 +17,18 @@ MOST_OPERATIONS_TO_COALESCE = 1200
 
 
 def compile_function(design: Design, function: Any, arguments: Sequence[Any]) -> Any:
-    """A binary for these arguments' dtypes and alignments. Nothing is run.
+    """A binary for these arguments' dtypes and alignments. Nothing is run."""
+    with chosen_passes(coalesce=design.operations <= MOST_OPERATIONS_TO_COALESCE):
+        # Left to itself, ptxas spills a few values of a wide kernel to keep to 128 registers.
+        return function.warmup(
+            *arguments, grid=(1,), num_warps=design.tuning.warps, maxnreg=design.most_registers, **EXACT
+        )
 
-    Two of Triton's passes are switched off through its internals. Where those differ, the kernel is still right.
-    """
-    ensure_writable_cache()
+
+@contextmanager
+def chosen_passes(coalesce: bool) -> Iterator[None]:
+    """Two of Triton's passes are switched off through its internals. Where those differ, a kernel is still right."""
+    _ensure_writable_cache()
     native = triton._C.libtriton
     optimize = native.llvm.optimize_module
 
@@ -33,13 +40,13 @@ def compile_function(design: Design, function: Any, arguments: Sequence[Any]) ->
 
     with ExitStack() as patches:
         patches.enter_context(_replaced(native.llvm, "optimize_module", without_vectorizer))
-        if design.operations > MOST_OPERATIONS_TO_COALESCE:  # That pass takes time quadratic in the program.
+        if not coalesce:  # That pass takes time quadratic in the program.
             patches.enter_context(_replaced(native.passes.ttgpuir, "add_coalesce", lambda manager: None))
-        return function.warmup(*arguments, grid=(1,), num_warps=design.tuning.warps, **EXACT)
+        yield
 
 
 @functools.cache
-def ensure_writable_cache() -> Any:
+def _ensure_writable_cache() -> Any:
     """Triton cannot compile without one. The result keeps a temporary folder until the process ends."""
     try:
         os.makedirs(triton.knobs.cache.dir, exist_ok=True)

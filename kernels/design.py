@@ -45,3 +45,4 @@ class Design:
     scratch: Sequence[Array] = ()
     faults: Sequence[Exception] = ()
     operations: int = 0
+    most_registers: int | None = None

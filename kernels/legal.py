@@ -9,6 +9,11 @@ from .lanes import Array, Lane, Lanes, kernel
 from .policy import Softmax
 
 
+def shaped_for(width: int) -> dict[str, int]:
+    """The constants of a kernel that reads words. On a GPU, a warp reads a wide row together, so a block has few."""
+    return {"width": width, "block": 128 if width <= 8 else 32 if width <= 32 else 8}
+
+
 def _spans(k: Lanes, width: int) -> Iterator[tuple[Any, int]]:
     """Each word's number, and the actions in it."""
     yield from ((at, 64) for at in k.range(width // 64))
@@ -16,10 +21,10 @@ def _spans(k: Lanes, width: int) -> Iterator[tuple[Any, int]]:
         yield width // 64, width % 64
 
 
-def _words(k: Lanes, mask: Array, width: int) -> Iterator[tuple[Any, Lane, int]]:
+def _words(k: Lanes, mask: Array, width: int, start: int = 0) -> Iterator[tuple[Any, Lane, int]]:
     """Each word's first action, its bits, and how many it has."""
     for at, count in _spans(k, width):
-        yield at * 64, k.bits(mask.at(k.row, at * 64), count), count
+        yield at * 64, k.bits(mask.at(k.row, start + at * 64), count), count
 
 
 def _ones(word: Lane) -> Lane:
@@ -33,9 +38,9 @@ def _lowest(word: Lane) -> Lane:
     return _ones(~word & (word - 1))
 
 
-def _count(k: Lanes, mask: Array, width: int) -> Lane:
+def _count(k: Lanes, mask: Array, width: int, column: int = 0) -> Lane:
     total = k.variable(0)
-    for _, word, _ in _words(k, mask, width):
+    for _, word, _ in _words(k, mask, width, column):
         total.value += _ones(word)
     return total.value
 
@@ -57,11 +62,11 @@ def _position(k: Lanes, seed: Lane, count: Lane, width: int) -> Lane:
     return reduced(high * 2.0**32 + as_float(seed & 0xFFFFFFFF)).to("i32").to("i64")
 
 
-def _entry(k: Lanes, mask: Array, width: int, position: Lane) -> Lane:
+def _entry(k: Lanes, mask: Array, width: int, position: Lane, column: int = 0) -> Lane:
     """The legal action at this position, or -1."""
     skip, found, start = k.variable(position), k.variable(0), k.variable(-1)
     within = k.variable(0)
-    for first, word, _ in _words(k, mask, width):
+    for first, word, _ in _words(k, mask, width, column):
         ones = _ones(word)
         here = (skip.value >= 0) & (skip.value < ones)
         found.value, start.value = k.where(here, word, found.value), k.where(here, first, start.value)
@@ -85,7 +90,7 @@ def first(k: Lanes, mask: Array, out: Array, *, width: int) -> None:
     out[k.row] = lowest.value
 
 
-@kernel(lanes=4)
+@kernel()
 def survey(k: Lanes, mask: Array, counts: Array | None, seeds: Array | None, picks: Array, *, width: int) -> None:
     """Counts each row's legal actions, picks one, or both."""
     count = _count(k, mask, width)
@@ -135,5 +140,38 @@ def sample_logits(
     """A row whose legal logits have a NaN, a +inf or nothing above -inf gets -1 and two NaNs."""
     softmax = Softmax(k, width, lambda j: logits[k.row, j], mask and (lambda j: mask[k.row, j]))
     actions[k.row], chance = softmax.draw(k.hash(seeds[k.row]))
-    fine = softmax.usable | (_count(k, mask, width) == 0) if mask else softmax.usable
+    some = k.variable(mask is None)
+    for j in k.range(width if mask else 0):
+        some.value |= mask[k.row, j]  # type: ignore[index]
+    fine = softmax.usable | ~some.value
     log_prob[k.row], entropy[k.row] = (k.where(fine, x, float("nan")) for x in (chance, softmax.entropy))
+
+
+@kernel()
+def uniform(
+    k: Lanes,
+    seeds: Array,
+    mask: Array | None,
+    low: Array,
+    high: Array,
+    actions: Array,
+    *,
+    entries: int,
+    sizes: tuple[int, ...],
+) -> None:
+    """Uniform actions from `low` to `high`, or among the legal ones of choices with these `sizes`. Seeds are mixed."""
+    key = k.hash(seeds[k.row])
+    for j, size in enumerate(sizes if mask else ()):
+        assert mask
+        column = sum(sizes[:j])
+        position = (top_bits(k.hash(key ^ j), 32) * _count(k, mask, size, column)) >> 32
+        actions[k.row, j] = low[j] + k.maximum(_entry(k, mask, size, position, column), 0)
+    for j in k.range(0 if mask else entries):
+        bits = k.hash(key ^ j)
+        if low.dtype.is_floating_point:
+            share = (top_bits(bits, 52) | 0x3FF0000000000000).view("f8") - 1.0
+            actions[k.row, j] = k.clamp(low[j] * (1.0 - share) + high[j] * share, low[j], high[j])
+        elif max(sizes) <= 2**16:
+            actions[k.row, j] = low[j] + ((top_bits(bits, 46) * (high[j] - low[j] + 1)) >> 46)
+        else:
+            actions[k.row, j] = low[j] + top_bits(bits, 63) % k.maximum(high[j] - low[j] + 1, 1)

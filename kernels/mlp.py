@@ -95,7 +95,10 @@ class _Emitter:
         start: Matrix | None,
         gate: Matrix | str | None = None,
     ) -> None:
-        """out = start + a @ b for (rows, inner, columns). A `gate` zeroes it where that matrix, or "itself", is not positive."""
+        """out = start + a @ b, for `sizes` of rows, inner and columns.
+
+        With a `gate`, which is a matrix or "itself", it is zero where that is not positive.
+        """
         rows, inner, columns = sizes
         lanes = self.shape.lanes
         registers, widest = (24, 4) if lanes == 16 else (12, 2)
@@ -137,9 +140,8 @@ class _Emitter:
         for cell in cells:
             value = code.load(vector, sums[cell])
             if gate:  # As in torch, a NaN goes through.
-                shut = code(
-                    f"fcmp ole {vector} {value if gate == 'itself' else code.load(vector, self.at(gate, *cell))}, zeroinitializer"
-                )
+                tested = value if gate == "itself" else code.load(vector, self.at(gate, *cell))
+                shut = code(f"fcmp ole {vector} {tested}, zeroinitializer")
                 value = code(f"select {vector_type('i1', lanes)} {shut}, {vector} zeroinitializer, {vector} {value}")
             code.store(vector, value, self.at(out, *cell))
 
@@ -176,7 +178,7 @@ class _Emitter:
                 code.copy(target, self.at(result, row), 4 * shape.sizes[-1])
 
     def backward(self) -> None:
-        """Its items are parts of the batch, each with a gradient of its own. `%span` is the rows in all and in a part."""
+        """An item is a part of the batch, with a gradient of its own. `%span` is the rows in all, and in a part."""
         code, shape = self.code, self.shape
         total, per_part = (code.load("i64", code.offset("%span", "i64", at)) for at in range(2))
         slopes = [Matrix(code.stack("f32", TILE * stride), stride) for stride in shape.strides[1:]]
@@ -206,7 +208,7 @@ class _Emitter:
 
 
 @functools.cache
-def library(sizes: tuple[int, ...], machine: Machine, name: str) -> native.Library:
+def compiled(sizes: tuple[int, ...], machine: Machine, name: str) -> native.Compiled:
     """`predict`, `forward` (which also keeps the activations) or `backward`. Each takes the pointers listed here."""
     pointers = {
         "predict": ["packed", "inputs", "rows", "outputs"],
@@ -214,7 +216,7 @@ def library(sizes: tuple[int, ...], machine: Machine, name: str) -> native.Libra
         "backward": ["packed", "kept", "slopes", "span", "gradients"],
     }[name]
     module = Module()
-    with native.threaded(module, name, pointers, grain=1 if name == "backward" else TILE) as code:
+    with native.threaded(module, pointers, grain=1 if name == "backward" else TILE) as code:
         emitter = _Emitter(code, Shape(sizes, machine))
         emitter.backward() if name == "backward" else emitter.forward(keep=name == "forward")
-    return native.Library(module, machine, {name: len(pointers)})
+    return native.Compiled(module, machine, len(pointers), emitter.shape.operations // 2)

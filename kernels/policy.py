@@ -265,7 +265,7 @@ def q_slopes(
     size: int,
     lowest: int,
 ) -> None:
-    """Double Q-learning's Huber loss (van Hasselt et al. 2016): one network picks the next action, and one values it."""
+    """Of double Q-learning's Huber loss: one network picks the next action, and the other values it."""
     best, _ = Softmax(k, size, lambda j: next_values[k.row, j], next_mask and (lambda j: next_mask[k.row, j])).draw(
         None
     )
@@ -274,3 +274,23 @@ def q_slopes(
     errors[k.row] = error = values[k.row, taken] - (reward[k.row].to("f32") + ahead)
     for j in k.range(size):
         slopes[k.row, j] = k.where(taken == j, weights[k.row] * k.clamp(error, -1.0, 1.0), 0.0)
+
+
+@kernel()
+def slip(
+    k: Lanes,
+    streams: Array,
+    mask: Array | None,
+    chosen: Array,
+    played: Array,
+    kept: Array,
+    *,
+    size: int,
+    lowest: int,
+    chance: float,
+) -> None:
+    """With some chance, a uniform legal action is played in place of the one chosen."""
+    bits = next_bits(k, streams)
+    uniform, _ = Softmax(k, size, lambda j: k.lift(0.0), mask and (lambda j: mask[k.row, j])).draw(bits)
+    kept[k.row] = keep = (bits & (2**24 - 1)) >= round(chance * 2**24)
+    played[k.row] = k.where(keep, chosen[k.row], lowest + uniform)

@@ -30,22 +30,22 @@ def _uniform_bits(k: Lanes, counters: Array) -> Lane:
 def add(
     k: Lanes,
     counters: Array,
-    streams: Array | None,
     latest: Array | None,
     following: Array,
     *fields: Array,
     columns: Columns,
     capacity: int,
 ) -> None:
-    """`fields` has the given ones and then the stored. With `latest`, it links each stream's transitions.
+    """`fields` has the stored ones, the given ones, and perhaps the rows' streams. With `latest`, it links each stream.
 
     A link needs the same episode and an `obs` that is the earlier `next_obs`, so a reset that raised no flag ends it.
     """
-    given, stored = fields[: len(columns.sizes)], fields[len(columns.sizes) :]
+    count = len(columns.sizes)
+    stored, given, streams = fields[:count], fields[count : 2 * count], fields[2 * count :]
     serial = counters[BEGIN] + k.row
     slot = serial % capacity
     if latest:
-        stream = streams[k.row] if streams else k.row
+        stream = streams[0][k.row] if streams else k.row
         before = latest[stream]
         place, linked = k.maximum(before, 0) % capacity, (before >= 0) & (before >= counters[END] - capacity)
         for at in range(3, 3 + columns.parts):
@@ -64,9 +64,6 @@ def gather(
     k: Lanes,
     counters: Array,
     following: Array | None,
-    slots: Array,
-    weights: Array,
-    discount: Array,
     *fields: Array,
     columns: Columns,
     capacity: int,
@@ -74,8 +71,8 @@ def gather(
     gamma: float,
     draw: bool,
 ) -> None:
-    """`fields` has the stored ones and then the results. It can first draw the slots, uniformly."""
-    stored, results = fields[: len(columns.sizes)], fields[len(columns.sizes) :]
+    """`fields` has the stored ones, the slots, weights and discounts, and the results. `draw` picks uniform slots."""
+    stored, (slots, weights, discount, *results) = fields[: len(columns.sizes)], fields[len(columns.sizes) :]
     first = top_bits(_uniform_bits(k, counters), 63) % k.minimum(counters[END], capacity) if draw else slots[k.row]
     if draw:
         slots[k.row], weights[k.row] = first, 1.0
@@ -196,7 +193,8 @@ def match_frames(
     not at all, which is what lets old ones be overwritten.
     """
     stream = streams[k.row] if streams else k.row
-    count, stacks, found = k.variable(0), (obs, next_obs), []
+    count, stacks = k.variable(0), (obs, next_obs)
+    found: list[Lane] = []
     for side, at in ((side, at) for side in range(2) for at in range(stack)):
         frame, oldest = stacks[side].at(k.row, at), k.maximum(record[FRAMES] - room[2 - side], 0)
         if side:  # A stack moves by one, in either direction.
@@ -264,5 +262,8 @@ def store_frames(
 
 
 @kernel(lanes=1, block=1)
-def fetch_frames(k: Lanes, serials: Array, pool: Array, room: Array, frames: Array, *, size: int) -> None:
-    k.copy(frames.at(k.row), pool.at(k.maximum(serials[k.row], 0) % room[0]), size)
+def fetch_frames(k: Lanes, pool: Array, room: Array, *stacks: Array, size: int, stack: int) -> None:
+    """A row for each place in a stack. Both of a transition's stacks go together, since they share most frames."""
+    row, at = k.row // stack, k.row % stack
+    for serials, frames in zip(stacks[:2], stacks[2:], strict=True):
+        k.copy(frames.at(row, at), pool.at(k.maximum(serials[row, at], 0) % room[0]), size)

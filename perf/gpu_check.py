@@ -46,7 +46,8 @@ def run_in_process(names: list[str], device: str, cache: str, deadline: float) -
 
 
 def work(names: list[str], device: str) -> None:
-    from perf.gpu_checks import Setting, all_checks
+    from perf.gpu_checks import all_checks
+    from perf.gpu_setting import Setting
 
     checks = all_checks()
     if device == "cpu":  # Slow in the interpreter, and every check here compares as much.

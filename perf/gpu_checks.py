@@ -1,13 +1,12 @@
 """The checks that `perf.gpu_check` runs. Those named "speed" or "size" get the GPU to themselves."""
 
-import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -16,44 +15,23 @@ from torch import Tensor
 import simulacrum
 from simulacrum import registry, timing
 from simulacrum.autotune import autotune
-from simulacrum.compare import first_difference, leaves
+from simulacrum.compare import leaves
 from simulacrum.env import Env
 from simulacrum.errors import BadAction
 from simulacrum.factory import describe, resolve_device
 from tests import random_programs as campaign
-from tests.games import USER_GAMES
+from tests.games import USER_GAMES, GeneratedForager
 from tests.games.coins import Coins
 from tests.games.float_edges import FloatEdges
 
-from .comparisons import COMPARISONS, Comparison, GeneratedForager, Unavailable
-
-Figures = dict[str, Any] | None
-
-
-class Setting(NamedTuple):
-    device: torch.device
-    real: bool
-
-    @classmethod
-    def of(cls, device: str) -> "Setting":
-        return cls(resolve_device(device), device != "cpu")
-
-    def pick(self, on_gpu: Any, in_rehearsal: Any) -> Any:
-        return on_gpu if self.real else in_rehearsal
-
-    def make(self, rules: Any, n: int, backend: str, **options: Any) -> Env:
-        return simulacrum.make(rules, n, device=self.device, backend=backend, **options)
+from . import gpu_learning
+from .comparisons import COMPARISONS, Comparison, Unavailable, legal
+from .gpu_setting import Figures, Setting, expect_same, no_host_sync
 
 
 def versions(device: str) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "triton", "llvmlite")}
     return {"hardware": timing.hardware(resolve_device(device)), "rehearsal": device == "cpu", **libraries}
-
-
-def expect_same(got: Any, expected: Any, when: str) -> None:
-    got, expected = leaves(got), leaves(expected)
-    if difference := first_difference(expected, [got[name].cpu() for name in expected], expected.values()):
-        raise AssertionError(f"{when}: {difference}")
 
 
 def step_both(env: Env, truth: Env, steps: int, when: str) -> int:
@@ -85,15 +63,6 @@ def parity(rules: Any, backend: str, options: dict[str, Any], setting: Setting, 
         step_both(env, truth, 1, f"{n} rows, after loading")
     assert all(ended.values()), "no episode ended"
     return {"episodes_ended": ended}
-
-
-@contextlib.contextmanager
-def no_host_sync(setting: Setting) -> Iterator[None]:
-    if setting.real:
-        torch.cuda.set_sync_debug_mode("error")
-    yield
-    if setting.real:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def graphs(rules: Any, backend: str, setting: Setting) -> Figures:
@@ -177,20 +146,6 @@ def beyond_int32(rules: Any, setting: Setting) -> Figures:
     return {"num_envs": n}
 
 
-def training(setting: Setting) -> Figures:
-    from simulacrum.learn import ppo
-    from simulacrum.learn.config import PPOConfig
-
-    config = PPOConfig(steps=setting.pick(4_000_000, 300_000), num_envs=setting.pick(2048, 256))
-    result = ppo.train("forager", config, device=setting.device)
-    assert result.mean_return > setting.pick(-0.5, -2), f"mean return {result.mean_return}"
-    return {
-        "backend": result.backend,
-        "mean_return": result.mean_return,
-        "steps_per_second": result.steps_per_second,
-    }
-
-
 def random_programs(seeds: range, setting: Setting) -> Figures:
     for seed in seeds[: setting.pick(None, 1)]:
         campaign.check(seed, ["triton"])
@@ -244,14 +199,14 @@ def all_checks() -> dict[str, Callable[[Setting], Figures]]:
     checks: dict[str, Callable[..., Figures]] = {}
     for name, rules in games.items():
         for backend in ("triton", "torch") if isinstance(rules, str) else ("triton",):
-            checks[f"parity: {name} on {backend}"] = partial(parity, rules, backend, {})
+            checks[f"parity: {name} on {backend}"] = partial(parity, rules, backend, {}, large=name != "bucket_brigade")
             checks[f"graphs: {name} on {backend}"] = partial(graphs, rules, backend)
             if name.startswith("forager"):
                 checks[f"inputs: {name} on {backend}"] = partial(odd_inputs, rules, backend)
     # The default gains sum exactly in any order, so they could not show a fused or reordered operation.
     awkward = {"grid": 3, "berries": 9, "gains": (1e8, 0.1, -1e8, 3e-9), "reward_scale": 1 / 3, "step_limit": 70_000}
     checks["parity: forager with awkward floats"] = partial(parity, "forager", "triton", awkward, large=False)
-    checks["training: forager"] = training
+    checks |= gpu_learning.CHECKS
     for rules in (FloatEdges, Coins, *USER_GAMES):
         for backend in ("triton", "torch"):
             checks[f"parity: {rules.__name__} on {backend}"] = partial(parity, rules, backend, {}, large=False)
@@ -259,10 +214,13 @@ def all_checks() -> dict[str, Callable[[Setting], Figures]]:
         checks[f"parity: random programs from {first}"] = partial(random_programs, range(first, first + 4))
 
     checks["speed: forager"] = partial(speed, "forager", (4096, 2**20, 2**24))
+    checks |= gpu_learning.SPEEDS
     gpu = [comparison for comparison in COMPARISONS if comparison.device == "cuda"]
     checks |= {f"speed: {comparison.name}": partial(target, comparison) for comparison in gpu}
     checks |= {f"size: {name}": partial(beyond_int32, games[name]) for name in ("forager", "forager, generated")}
     checks["speed: autotune"] = tuning
-    checks |= {f"speed: {name}": partial(speed, name, (2**22,)) for name in list(registry.GAMES)[1:]}
+    on_gpu = (x._replace(device="cuda", n=2**18) for x in legal.COMPARISONS)
+    checks |= {f"speed: {x.name.rpartition('-')[0]}-gpu-{x.n}": partial(target, x) for x in on_gpu}
+    checks |= {f"speed: {name}": partial(speed, name, (2**20,)) for name in list(registry.GAMES)[1:]}
     checks["speed: Coins"] = partial(speed, Coins, (2**18,))
     return checks

@@ -24,7 +24,9 @@ from simulacrum.game import CPU
 from tests.games import USER_GAMES
 from tests.games.coins import Coins
 
-from .comparisons import COMPARISONS, Unavailable, forager_rival, stepper
+from .comparisons import COMPARISONS, Unavailable
+from .comparisons.base import stepper
+from .comparisons.envs import forager_rival
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"

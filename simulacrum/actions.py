@@ -88,16 +88,17 @@ class ActionSpec:
         picks = torch.stack([part.argmax(1) for part in scores.split(list(self.sizes), 1)], 1)
         return picks.view(-1, *self.shape) + self.low
 
+    def closed_bounds(self) -> tuple[Tensor, Tensor]:
+        """For drawing: an open side is taken to lie 10 from the neutral action."""
+        low, high = (torch.where(x.isinf(), self.neutral + away, x) for x, away in ((self.low, -10), (self.high, 10)))
+        return low, high
+
     def sample(self, n: int, generator: torch.Generator | None = None, legal: Tensor | None = None) -> Tensor:
-        """Uniform actions for `n` rows. An unbounded side is taken to lie 10 from the neutral action."""
+        """Uniform actions in plain torch, for the checks that must not rest on a kernel."""
         if legal is not None:
             return self._best(torch.rand(legal.shape, device=legal.device, generator=generator).where(legal, -1))
-        return self.at(torch.rand((n, *self.shape), dtype=torch.float64, device=self.low.device, generator=generator))
-
-    def at(self, unit: Tensor) -> Tensor:
-        """The actions that lie these fractions of the way through the space."""
-        low = torch.where(self.low.isinf(), self.neutral - 10, self.low).double()
-        high = torch.where(self.high.isinf(), self.neutral + 10, self.high).double()
+        unit = torch.rand((n, *self.shape), dtype=torch.float64, device=self.low.device, generator=generator)
+        low, high = (x.double() for x in self.closed_bounds())
         value = low + unit * (high - low) if self.continuous else (low + unit * (high - low + 1)).floor()
         return value.to(self.dtype).clamp(self.low, self.high)
 

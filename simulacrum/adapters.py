@@ -10,6 +10,7 @@ from torch import Tensor
 
 from simulacrum import legal, rng
 from simulacrum.actions import ActionSpec
+from simulacrum.kernels import tokens
 from simulacrum.settings import positive_number, whole_number
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -67,13 +68,16 @@ class Adapter:
         """Which entries of an observation token, and of an action token, are not padding."""
         return torch.arange(self.sizes.observation) < self._features, torch.arange(self.sizes.action) < self.width
 
-    def observation_token(self, obs: Any) -> Tensor:
+    def checked_features(self, obs: Any) -> Tensor:
         features = self.features(obs)
         if features.dim() != 2 or features.shape[1] != self._features:
             raise ValueError(
                 f"{self.name}'s adapter declared {self._features} features, and gave {list(features.shape)}"
             )
-        return F.pad(features.float(), (0, self.sizes.observation - self._features))
+        return features
+
+    def observation_token(self, obs: Any) -> Tensor:
+        return F.pad(self.checked_features(obs).float(), (0, self.sizes.observation - self._features))
 
     def action_token(self, action: Tensor) -> Tensor:
         values = self._checked(action)
@@ -82,11 +86,18 @@ class Adapter:
         return (values[:, None] == torch.arange(self.sizes.action, device=values.device)).float()
 
     def action(self, token: Tensor) -> Tensor:
-        """What a token stands for: its values, or the choice with the largest entry. One that is not finite is bad."""
+        """What tokens stand for: their values, or the largest entry's choice.
+
+        A token that is not finite gives a bad action.
+        """
         entries, (spec, table) = self._entries(token, "token"), self._tables(token.device)
         if spec.continuous:
             return entries.reshape(-1, *spec.shape).to(spec.dtype)
-        return table[torch.where(entries.isfinite().all(1), entries.argmax(1), -1)]
+        actions = table.new_empty((len(token), len(spec.sizes)))
+        tokens.choose(
+            len(actions), token, table.view(-1, len(spec.sizes)), actions, width=self.width, entries=len(spec.sizes)
+        )
+        return actions.view(-1, *spec.shape)
 
     def token_mask(self, mask: Tensor | None, n: int, device: torch.device) -> Tensor:
         """bool[N, action size]: the choices that are legal, given the env's own mask if it has one."""

@@ -73,6 +73,16 @@ def _opened(path: Path, format: Format) -> Iterator[tuple[dict[str, Any], Any]]:
         raise ValueError(f"{path} is cut off, or is not a {what}: {error}") from error
 
 
+def load_exactly(targets: Mapping[str, Tensor], state: Mapping[str, Tensor], what: str = "the checkpoint") -> None:
+    """Copies into all of the targets, or into none."""
+    for name, target in targets.items():
+        if name not in state or (state[name].shape, state[name].dtype) != (target.shape, target.dtype):
+            found = f"is {state[name].dtype}{list(state[name].shape)}" if name in state else "is missing"
+            raise ValueError(f"{what} does not fit: {name} {found}, and should be {target.dtype}{list(target.shape)}")
+    for name, target in targets.items():
+        target.copy_(state[name])
+
+
 def _checksum(content: Any, tensors: Mapping[str, Tensor]) -> int:
     shapes = {name: [str(x.dtype), *x.shape] for name, x in tensors.items()}
     total = zlib.crc32(json.dumps([content, shapes], sort_keys=True).encode())

@@ -37,6 +37,7 @@ class BatchedEnv(ABC):
     action_space: Space | None = None
     observation_space: Space | None = None
     max_steps: int | None = None
+    worst_return: float = -1.0  # What other libraries' clients pay a player who forfeits by an illegal action.
     action_fields: Sequence[str] = ()  # Names for the entries along an action's last axis, which errors use.
 
     def __init__(
@@ -80,7 +81,7 @@ class BatchedEnv(ABC):
         return {}
 
     def legal_mask(self) -> Tensor | None:
-        """bool[N, A], true for each action that may be played now. For a MultiDiscrete, each entry's choices in turn."""
+        """bool[N, A], true for each action that may be played now. A MultiDiscrete's entries go end to end."""
         return None
 
     def player_to_move(self) -> Tensor | None:

@@ -1,6 +1,6 @@
 """Equality as the spec means it: the same dtype, shape and bits, with any NaN equal to any other."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,11 @@ def leaves(value: Any, name: str = "") -> dict[str, Tensor]:
     if isinstance(value, tuple | list):
         return leaves(dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True)), name)
     return {name: torch.as_tensor(value)}
+
+
+def each(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """Applied to a tensor, or to those in a dict."""
+    return {key: each(part, change) for key, part in value.items()} if isinstance(value, Mapping) else change(value)
 
 
 def differing(got: Tensor, expected: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ import torch
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from simulacrum import legal, rng, snapshot
+from simulacrum import dynamo, legal, rng, snapshot
 from simulacrum.actions import INTEGER_DTYPES
 from simulacrum.backends.base import Backend, by_row
 from simulacrum.canvas import Canvas
@@ -43,6 +44,7 @@ class Env:
     __slots__ = (
         *("__weakref__", "_action_dtypes", "_action_shape", "_backend", "_batched_spaces", "_blocked", "_device"),
         *("_first_row", "_game", "_guide", "_hidden_state", "_on_cpu", "_outputs", "_plain", "_remake"),
+        *("_handle", "_output_specs", "_turn"),
     )
 
     def __init__(
@@ -61,6 +63,8 @@ class Env:
         self._outputs = output_source(game.outputs, backend.n, backend.device)
         self._plain = None in game.observation and len(game.outputs) == 5
         self._guide = backend.guide()
+        self._handle, self._turn = dynamo.enrol(self), torch.zeros(1, device=backend.device)
+        self._output_specs = [(spec.shape, spec.dtype) for spec in game.outputs]
         self._batched_spaces: dict[str, Space] = {}
 
     @property
@@ -127,6 +131,7 @@ class Env:
         """The whole batch's, as in Gymnasium's vector envs."""
         return self._batched("observation", self.single_observation_space)
 
+    @dynamo.uncompiled
     def reset(
         self,
         seed: int | Tensor | None = None,
@@ -176,6 +181,8 @@ class Env:
         has every row's observation from before any reset. Nothing returned is overwritten while you hold
         it. To write into your own tensors pass `out`, best as the result of `buffers`.
         """
+        if is_dynamo_compiling():
+            return self._traced_step(actions, out)
         if self._blocked:
             raise RuntimeError(self._blocked)
         if not (
@@ -211,6 +218,7 @@ class Env:
             return tuple.__new__(Step, tensors)
         return as_step(self._game, tensors)
 
+    @dynamo.uncompiled
     def buffers(self, /, **tensors: Any) -> Buffers:
         """Check output tensors once, for any number of `step(actions, out=buffers)` calls.
 
@@ -228,18 +236,17 @@ class Env:
         """Every row's current `legal_mask` and `player`, where the game has them."""
         return self._look()[1] if self._game.situation else {}
 
+    @dynamo.uncompiled
     def sample_actions(self, generator: torch.Generator | None = None) -> Tensor:
         """Uniformly random actions on the env's device. With a legal mask, they are legal now."""
-        if self._game.adapters:
-            seeds = torch.randint(2**63 - 1, (self.num_envs,), device=self._device, generator=generator)
-            return self.scripted_actions("uniform", seeds=seeds)
-        mask = self.situation()["legal_mask"] if self._game.masked else None
-        return self._game.actions.to(self._device).sample(self.num_envs, generator, mask)
+        seeds = torch.randint(2**63 - 1, (self.num_envs,), device=self._device, generator=generator)
+        return self._guide.uniform(seeds, self.situation()["legal_mask"] if self._game.masked else None)
 
     @property
     def scripted_players(self) -> list[str]:
         return list(dict.fromkeys(["uniform", *self._guide.players()]))
 
+    @dynamo.uncompiled
     def scripted_actions(self, name: str, rows: Any = None, *, seeds: Tensor | None = None, seen: Any = None) -> Tensor:
         """What a player from `scripted_players` would do now, in every row or in the chosen `rows`.
 
@@ -346,6 +353,8 @@ class Env:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Resume from a `state_dict` of the same game, settings and size. If it is refused, nothing changes."""
+        if not self._game.fields:
+            raise RuntimeError(f"this env's state cannot be loaded: {self._hidden_state}")
         fields = snapshot.load(self._game, self.num_envs, state)
         self.check()
         with torch.inference_mode(False):
@@ -364,6 +373,27 @@ class Env:
     def __repr__(self) -> str:
         return f"<Env {self._game.name}: {self.num_envs} on {self._device}, backend {self.backend!r}>"
 
+    def _traced_step(self, actions: Tensor, out: Any) -> Step:
+        game, n = self._game, self._action_shape[0]
+        tensors = [torch.empty((n, *shape), dtype=dtype, device=self._device) for shape, dtype in self._output_specs]
+        if out is not None:
+            out = out if type(out) is Buffers else self.buffers(**named_outputs(out))
+            tensors = out._tensors
+        dynamo.step(self._handle, actions.detach(), self._turn, tensors)
+        return as_step(game, tensors) if out is None else out.step
+
+    def _step_into(self, actions: Tensor, tensors: list[Tensor]) -> None:
+        """The compiler may have given the outputs other strides."""
+        named = self._game.output_names
+        if [(x.shape[1:], x.dtype) for x in tensors] != self._output_specs or len(tensors[0]) != self.num_envs:
+            raise ValueError(f"these buffers do not fit this env's {', '.join(named)}; get new ones from env.buffers()")
+        out = Buffers.unchecked(self._game, [x.contiguous() for x in tensors])
+        self.step(actions, out)
+        for tensor, written in zip(tensors, out._tensors, strict=True):
+            if tensor is not written:
+                tensor.copy_(written)
+
+    @dynamo.uncompiled
     def _look(self) -> tuple[Observation, dict[str, Any]]:
         if self._blocked:
             raise RuntimeError(self._blocked)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from simulacrum.archive import load_exactly
+from simulacrum.dynamo import uncompiled
 from simulacrum.env import Env
 from simulacrum.kernels import returns
 
@@ -53,6 +55,7 @@ class EpisodeStats:
     def last_length(self) -> Tensor:
         return self._last[-1].long()
 
+    @uncompiled
     def update(self, step: Sequence[Any]) -> None:
         """Takes what `env.step` returned."""
         if not isinstance(step, Sequence) or len(step) != 5:
@@ -95,6 +98,18 @@ class EpisodeStats:
         totals = self._totals.clone()
         self._totals.zero_()
         return totals
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy, to keep beside the env's."""
+        return {"_version": torch.tensor(1), **{name: x.clone() for name, x in self._tensors().items()}}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if int(state.get("_version", 0)) != 1:
+            raise ValueError("this is not an EpisodeStats state of format version 1")
+        load_exactly(self._tensors(), state, "the saved statistics")
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {"running": self.running, "last": self._last, "totals": self._totals}
 
     def restart(self, mask: Tensor | None = None) -> None:
         """Forget the unfinished episodes of all rows, or of the masked ones. Call it when you reset the env."""

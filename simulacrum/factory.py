@@ -44,11 +44,12 @@ def make(
     """Build `num_envs` instances of a built-in game's name, a `BatchedEnv` subclass, or "file.py:Class".
 
     A list of those gives a mixed batch, and a Gymnasium vector env is put behind the same API. `num_envs` is 1 unless
-    given, or the vector env's own. `backend` is "triton", "simd", "torch", or "auto" for the fastest that can run here. `action_space` is
-    that of one instance, for rules that declare none. `max_steps` truncates episodes. `first_row` is the
-    global number of row 0, so that shards of a seeded run equal the whole. `debug` checks invariants, and
-    the kernel, at every call; `failures_dir` then receives the state that broke an invariant. Any other
-    keyword goes to the rules.
+    given, or the vector env's own.
+
+    `backend` is "triton", "simd", "torch", or "auto" for the fastest that can run here. `action_space` is that of one
+    instance, for rules that declare none. `max_steps` truncates episodes. `first_row` is the global number of row 0,
+    so that shards of a seeded run equal the whole. `debug` checks invariants, and the kernel, at every call;
+    `failures_dir` then receives the state that broke an invariant. Any other keyword goes to the rules.
     """
     if isinstance(env, VectorEnv):
         env, num_envs, params = "gymnasium", num_envs or env.num_envs, {"env": env, **params}
@@ -87,9 +88,8 @@ def make(
         chosen, hidden_state = _build(game, n, place, backend)
         if debug:
             chosen = DebugBackend(chosen, failures_dir)
-        remake = functools.partial(
-            make, env, n, first_row=first_row, **settings | {"backend": chosen.name}, **game.params
-        )
+        settings["backend"] = chosen.name
+        remake = functools.partial(make, env, n, first_row=first_row, **settings, **game.params)
         return Env(chosen, first_row, remake, hidden_state)
 
 

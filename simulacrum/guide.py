@@ -2,17 +2,21 @@
 
 import functools
 import inspect
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum import legal, rng
-from simulacrum.actions import ActionSpec
+from simulacrum.compare import each
 from simulacrum.game import Game
 from simulacrum.interface import Interface
+from simulacrum.kernels import legal as kernels
 from simulacrum.runner import optional_hook
+
+_ROWS_AT_ONCE = 8192
 
 
 class LegalActions(NamedTuple):
@@ -37,12 +41,19 @@ class Guide:
         raise NotImplementedError
 
     def uniform(self, seeds: Tensor, mask: Tensor | None) -> Tensor:
-        spec = self.game.actions.to(self.device)
-        entries = torch.arange(spec.low.numel(), device=self.device)
-        if mask is None:
-            return spec.at(rng.draw_uniform_torch(seeds[:, None], 0, 0, entries).view(-1, *spec.shape))
-        parts = zip(mask.split(list(spec.sizes), 1), rng.draw_bits_torch(seeds[:, None], 0, 0, entries).T, strict=True)
-        return torch.stack([legal.sample(*part) for part in parts], 1).view(-1, *spec.shape) + spec.low
+        spec, (low, high) = self.game.actions, self._bounds
+        actions = low.new_empty((len(seeds), len(low)))
+        constants = {
+            "entries": len(low),
+            "sizes": tuple(spec.sizes),
+            "block": kernels.shaped_for(max(spec.sizes) if self.game.masked else 1)["block"],
+        }
+        kernels.uniform(len(seeds), seeds, mask, low, high, actions, **constants)
+        return actions.view(-1, *spec.shape)
+
+    @functools.cached_property
+    def _bounds(self) -> list[Tensor]:
+        return [x.flatten().to(self.device) for x in self.game.actions.closed_bounds()]
 
     def columns(self, obs: Any, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The metadata and the context."""
@@ -60,7 +71,7 @@ class RulesGuide(Guide):
 
     @functools.cached_property
     def _rules(self) -> Any:
-        return self.game.build(self.n, self.device)
+        return self.game.build(min(self.n, _ROWS_AT_ONCE) if self.device.type == "cpu" else self.n, self.device)
 
     @functools.cached_property
     def _policies(self) -> dict[str, tuple[Any, bool]]:
@@ -71,17 +82,35 @@ class RulesGuide(Guide):
 
     def play(self, name: str, obs: Any, seeds: Tensor, rows: Tensor | None) -> Tensor:
         policy, seeded = self._policies[name]
-        actions = policy(obs, seeds=seeds) if seeded else policy(obs)
-        actions = self.game.actions.conform(actions, self.n, self.device)
+
+        def choose(obs: Any, piece: slice) -> Tensor:
+            actions = policy(obs, seeds=seeds[piece]) if seeded else policy(obs)
+            return self.game.actions.conform(actions, self._rules.n, self.device)
+
+        actions = self._in_pieces(choose, obs)
         return actions if rows is None else actions[rows]
 
     def columns(self, obs: Any, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        table, dense = optional_hook(self._rules, "action_metadata"), optional_hook(self._rules, "action_context", obs)
-        metadata = ids[:, None].int() if table is None else table[ids].int()
-        if dense is None:
-            return metadata, metadata.clone()
-        rows = torch.repeat_interleave(offsets.diff(), output_size=len(ids))
-        return metadata, torch.cat([metadata, dense[rows, ids].int()], 1)
+        table = optional_hook(self._rules, "action_metadata")
+        table = (
+            torch.arange(sum(self.game.actions.sizes), device=self.device)[:, None] if table is None else table
+        ).int()
+
+        def dense(obs: Any, piece: slice) -> Tensor:
+            context = optional_hook(self._rules, "action_context", obs)
+            return torch.cat([table.expand(self._rules.n, -1, -1), *([] if context is None else [context.int()])], -1)
+
+        places = torch.repeat_interleave(offsets.diff(), output_size=len(ids)) * len(table) + ids
+        return table.index_select(0, ids), self._in_pieces(dense, obs).flatten(0, 1).index_select(0, places)
+
+    def _in_pieces(self, work: Callable[[Any, slice], Tensor], obs: Any) -> Tensor:
+        """Eager torch is several times slower once its tensors leave the cache. The last piece overlaps the one before."""
+        size = self._rules.n
+        if size == self.n:
+            return work(obs, slice(None))
+        pieces = [slice(at := min(start, self.n - size), at + size) for start in range(0, self.n, size)]
+        results = [work(each(obs, itemgetter(piece)), piece) for piece in pieces]
+        return torch.cat([*results[:-1], results[-1][-self.n % size :]])
 
     def describe(self, action: Any, row: int) -> str:
         return optional_hook(self._rules, "describe_action", action) or super().describe(action, row)

@@ -55,6 +55,7 @@ class Interface:
         self.name, self.params = name, params
         self.max_steps: int | None = None
         self.situation: dict[str, Spec] = {}  # What `info` says about the returned observation, such as its mask.
+        self.worst_return = -1.0
         self.extras: list[str] = []
         self.fields: dict[str, Spec] = {}
         self.shared: dict[str, Tensor] = {}

@@ -7,8 +7,9 @@ from kernels import legal as legal
 from kernels import mlp as mlp
 from kernels import offline as offline
 from kernels import policy as policy
+from kernels import replay as replay
 from kernels import returns as returns
 from kernels import simd as simd
+from kernels import tokens as tokens
 from kernels import training as training
 from kernels import triton_parts as triton_parts
-from kernels import replay as replay

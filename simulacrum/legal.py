@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from simulacrum.dynamo import uncompiled
 from simulacrum.kernels import legal as kernels
 from simulacrum.outputs import check_buffer, check_disjoint
 from simulacrum.settings import whole_number
@@ -37,14 +38,16 @@ class LogitSample(NamedTuple):
     entropy: Tensor
 
 
+@uncompiled
 def first(mask: Tensor, *, out: Tensor | None = None) -> Tensor:
     """int64[N]: each row's lowest legal id."""
     n, width = _size(mask)
     (out,) = _outputs(out, [mask], out=((n,), _IDS))
-    kernels.first(n, mask, out, width=width)
+    kernels.first(n, mask, out, **kernels.shaped_for(width))
     return out
 
 
+@uncompiled
 def sample(mask: Tensor, seeds: Tensor, *, out: Tensor | None = None) -> Tensor:
     """int64[N]: among each row's legal ids, the one at position seed mod count, the seed's 64 bits taken as unsigned.
 
@@ -53,12 +56,13 @@ def sample(mask: Tensor, seeds: Tensor, *, out: Tensor | None = None) -> Tensor:
     n, width = _size(mask)
     check_seeds(seeds, mask)
     (out,) = _outputs(out, [mask, seeds], out=((n,), _IDS))
-    kernels.survey(n, mask, None, seeds, out, width=width)
+    kernels.survey(n, mask, None, seeds, out, **kernels.shaped_for(width))
     return out
 
 
+@uncompiled
 def pack(mask: Tensor, *, out: Sequence[Tensor] | None = None) -> Packed:
-    """All rows' legal ids end to end, rising within a row, and N + 1 offsets: row r has `ids[offsets[r]:offsets[r + 1]]`.
+    """All rows' legal ids, rising within a row, and N + 1 offsets: row r has `ids[offsets[r]:offsets[r + 1]]`.
 
     `out` is `(ids, offsets)`, and entries of its `ids` past the total become -1. They need only have room for
     the total. Too little is a ValueError on a CPU; on a GPU, as with torch's own indexing, it is a device assertion.
@@ -66,6 +70,7 @@ def pack(mask: Tensor, *, out: Sequence[Tensor] | None = None) -> Packed:
     return Packed(*_pack(mask, None, out))
 
 
+@uncompiled
 def pack_and_sample(mask: Tensor, seeds: Tensor, *, out: Sequence[Tensor] | None = None) -> PackedSample:
     """`pack` and `sample`, sharing their count of each row. `out` is `(ids, offsets, actions)`."""
     _size(mask)
@@ -73,14 +78,16 @@ def pack_and_sample(mask: Tensor, seeds: Tensor, *, out: Sequence[Tensor] | None
     return PackedSample(*_pack(mask, seeds, out))
 
 
+@uncompiled
 def to_words(mask: Tensor, *, out: Tensor | None = None) -> Tensor:
     """int64[N, ceil(A / 64)], in which id a is bit a mod 64 of word a // 64."""
     n, width = _size(mask)
     (out,) = _outputs(out, [mask], out=((n, -(-width // 64)), _WORDS))
-    kernels.to_words(n, mask, out, width=width)
+    kernels.to_words(n, mask, out, **kernels.shaped_for(width))
     return out
 
 
+@uncompiled
 def from_words(words: Tensor, num_actions: int, *, out: Tensor | None = None) -> Tensor:
     """The mask that `to_words` described. Bits past `num_actions` are ignored."""
     width = whole_number(num_actions, "num_actions", 1)
@@ -89,10 +96,11 @@ def from_words(words: Tensor, num_actions: int, *, out: Tensor | None = None) ->
     if words.dim() != 2 or words.shape[1] != -(-width // 64):
         raise ValueError(f"{width} actions need words of shape [N, {-(-width // 64)}], got {list(words.shape)}")
     (out,) = _outputs(out, [words], out=((len(words), width), (torch.bool,)))
-    kernels.from_words(len(words), words, out, width=width)
+    kernels.from_words(len(words), words, out, **kernels.shaped_for(width))
     return out
 
 
+@uncompiled
 def sample_logits(
     logits: Tensor, mask: Tensor | None, seeds: Tensor, *, out: Sequence[Tensor] | None = None
 ) -> LogitSample:
@@ -135,7 +143,7 @@ def _pack(mask: Tensor, seeds: Tensor | None, out: Sequence[Tensor] | None) -> l
     # Where the ids may prove too short, nothing of the caller's is written until the total is known.
     uncertain = ids is not None and len(ids) < n * width and mask.is_cpu
     offsets, *picks = [torch.empty_like(x) for x in results] if uncertain else results
-    kernels.survey(n, mask, offsets[1:], seeds, picks[0] if picks else None, width=width)
+    kernels.survey(n, mask, offsets[1:], seeds, picks[0] if picks else None, **kernels.shaped_for(width))
     offsets[:1].zero_()
     offsets.cumsum_(0)
     if ids is None:
@@ -149,7 +157,7 @@ def _pack(mask: Tensor, seeds: Tensor | None, out: Sequence[Tensor] | None) -> l
     else:
         torch._assert_async(offsets[-1] <= len(ids), "out ids has too little room for the legal actions")
         ids.fill_(-1)
-    kernels.list_ids(n if len(ids) else 0, mask, offsets, ids, width=width)
+    kernels.list_ids(n if len(ids) else 0, mask, offsets, ids, **kernels.shaped_for(width))
     return [ids, *results]
 
 

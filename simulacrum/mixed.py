@@ -1,5 +1,6 @@
 """Several envs as one batch of tokens, with an env id for each row."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from simulacrum.env import Env
 from simulacrum.errors import BadAction
 from simulacrum.guide import Guide
 from simulacrum.interface import Interface, Spec
-from simulacrum.outputs import as_observation, as_step
+from simulacrum.kernels import tokens
+from simulacrum.outputs import as_step
 from simulacrum.rows import row_numbers
 
 _NUMBER = Spec((), torch.int64)
@@ -52,7 +54,7 @@ class MixedEnv(Env):
 
 
 def mix(
-    envs: Sequence[Any], n: int, first_row: int, make: Callable[..., Env], remake: Any, params: Mapping[str, Any]
+    envs: Any, n: int, first_row: int, make: Callable[..., Env], remake: Any, params: Mapping[str, Any]
 ) -> MixedEnv:
     """Global row r starts in env r mod their number, so that shards equal the whole."""
     params = dict(params)
@@ -110,6 +112,7 @@ class MixedBackend(Backend):
         self.name = "+".join(dict.fromkeys(member.name for member in members))
         self.members, self.adapters, self.first_ids = list(members), game.adapters, ids
         self.next_ids, self.switching = torch.full_like(ids, _STAYS), False
+        self.zeros = ids.new_zeros(game.observation[None].size, dtype=torch.float32)
         self._seat(ids)
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
@@ -131,16 +134,24 @@ class MixedBackend(Backend):
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         *view, reward, terminated, truncated, played_in, final_obs = out
-        decoded = [self.adapters[at].action(actions[rows]).contiguous() for at, _, rows in self._active()]
+        active = self._active()
+        decoded = [self.adapters[at].action(actions.index_select(0, rows)).contiguous() for at, _, rows in active]
         if actions.is_cpu:
             self._raise_if_bad(actions, decoded)
-        for (at, member, rows), own in zip(self._active(), decoded, strict=True):
+        for (at, member, _), own in zip(active, decoded, strict=True):
             member.step(own, self.outputs[at])
-            step = as_step(member.game, self.outputs[at])
-            reward.index_copy_(0, rows, step.reward.float())
-            terminated.index_copy_(0, rows, step.terminated)
-            truncated.index_copy_(0, rows, step.truncated)
-            final_obs.index_copy_(0, rows, self.adapters[at].observation_token(step.info["final_obs"]))
+            step = self.steps[at]
+            self._place(
+                at,
+                step.info["final_obs"],
+                final_obs,
+                step.reward,
+                reward,
+                step.terminated,
+                terminated,
+                step.truncated,
+                truncated,
+            )
         played_in.copy_(self.ids)
         if self.switching:
             truncated |= (self.next_ids != _STAYS) & ~terminated
@@ -193,14 +204,16 @@ class MixedBackend(Backend):
         return field if field in _COMMON else f"{self.adapters[at].name}.{field}"
 
     def _active(self) -> list[tuple[int, Backend, Tensor]]:
-        return [(at, member, self.rows[at]) for at, member in enumerate(self.members) if len(self.rows[at])]
+        return [(at, member, self.rows[at]) for at, member in enumerate(self.members) if self.rows[at].numel()]
 
     def _seat(self, ids: Tensor) -> None:
         self.ids, self.rows = ids, [(ids == at).nonzero()[:, 0] for at in range(len(self.members))]
         for at, member, rows in self._active():
             if member.n != len(rows):
                 self.members[at] = member.resized(len(rows))
+        self.guides = [member.guide() for member in self.members]
         self.outputs = [member.empty_outputs() for member in self.members]
+        self.steps = [as_step(x.game, out) for x, out in zip(self.members, self.outputs, strict=True)]
         self.masks = torch.zeros((self.n, self.adapters[0].sizes.action), dtype=torch.bool, device=self.device)
         for at, _, rows in self._active():
             self.masks[rows] = self.adapters[at].token_mask(None, len(rows), self.device)
@@ -209,16 +222,27 @@ class MixedBackend(Backend):
         obs, mask, ids = view
         mask.copy_(self.masks), ids.copy_(self.ids)
         for at, member, rows in self._active():
-            adapter, own = self.adapters[at], self.outputs[at]
-            obs.index_copy_(
-                0, rows, adapter.observation_token(as_observation(member.game, own[: len(member.game.observation)]))
-            )
+            self._place(at, self.steps[at].obs, obs)
             if member.game.masked:
-                mask.index_copy_(0, rows, adapter.token_mask(member.game.mask_in(own), len(rows), self.device))
+                mask.index_copy_(
+                    0, rows, self.adapters[at].token_mask(self.steps[at].info["legal_mask"], len(rows), self.device)
+                )
 
-    def _raise_if_bad(self, tokens: Tensor, decoded: Sequence[Tensor]) -> None:
+    def _place(self, at: int, obs: Any, out: Tensor, *pairs: Tensor) -> None:
+        """A stock token is padded as it is written."""
+        adapter, rows = self.adapters[at], self.rows[at]
+        stock = type(adapter).observation_token is Adapter.observation_token
+        features = adapter.checked_features(obs) if stock else adapter.observation_token(obs)
+        if features.shape[0] != rows.shape[0] or features.shape[1] > out.shape[1] or features.device != self.device:
+            raise ValueError(
+                f"{adapter.name}'s adapter gave {list(features.shape)} on {features.device} for {len(rows)} rows"
+            )
+        tokens.place(rows.shape[0], rows, features, self.zeros, out, *pairs, width=features.shape[1], size=out.shape[1])
+
+    def _raise_if_bad(self, actions: Tensor, decoded: Sequence[Tensor]) -> None:
         """For all members before any steps."""
-        self.game.actions.raise_if_bad(tokens)
+        if not math.isfinite(actions.sum()):
+            self.game.actions.raise_if_bad(actions)
         for (at, member, rows), own in zip(self._active(), decoded, strict=True):
             if (
                 member.game.masked
@@ -250,21 +274,23 @@ class _MixedGuide(Guide):
         self.backend = backend
 
     def uniform(self, seeds: Tensor, mask: Tensor | None) -> Tensor:
-        backend, tokens = self.backend, seeds.new_empty((self.n, *self.game.actions.shape), dtype=torch.float32)
+        backend, actions = self.backend, seeds.new_empty((self.n, *self.game.actions.shape), dtype=torch.float32)
         for at, member, rows in backend._active():
-            own = member.guide().uniform(seeds[rows], member.game.mask_in(backend.outputs[at]))
-            tokens[rows] = backend.adapters[at].action_token(own)
-        return tokens
+            own = backend.guides[at].uniform(seeds[rows], member.game.mask_in(backend.outputs[at]))
+            actions[rows] = backend.adapters[at].action_token(own)
+        return actions
 
     def describe(self, action: Any, row: int) -> str:
         at, place = self._find(row)
         own = self.backend.adapters[at].action(torch.tensor([action]))[0].tolist()
-        return self.backend.members[at].guide().describe(own, place)
+        return self.backend.guides[at].describe(own, place)
 
     def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
         at, place = self._find(row)
         member = self.backend.members[at]
-        member.guide().paint(canvas, {name: state[self.backend._name(at, name)] for name in member.game.fields}, place)
+        self.backend.guides[at].paint(
+            canvas, {name: state[self.backend._name(at, name)] for name in member.game.fields}, place
+        )
 
     def _find(self, row: int) -> tuple[int, int]:
         ids = self.backend.ids

@@ -40,7 +40,7 @@ def as_step(game: Interface, tensors: Sequence[Tensor]) -> Step:
     reward, terminated, truncated, *extras = tensors[parts + len(info) : -parts]
     info = {"final_obs": as_observation(game, tensors[-parts:]), **info}
     info.update(zip(game.extras, extras, strict=True))
-    return tuple.__new__(Step, (obs, reward, terminated, truncated, info))
+    return Step(obs, reward, terminated, truncated, info)
 
 
 def _references(arrays: list[np.ndarray]) -> int:
@@ -121,6 +121,12 @@ class Buffers:
         # Aliases of our own keep the checked shapes, whatever the caller later does to the originals.
         self._tensors = [tensor.detach() for tensor in tensors]
         self.step = as_step(game, tensors)
+
+    @classmethod
+    def unchecked(cls, game: Interface, tensors: list[Tensor]) -> "Buffers":
+        buffers: Any = cls.__new__(cls)
+        buffers._owner, buffers._tensors, buffers.step = game, tensors, None
+        return buffers
 
 
 def named_outputs(out: Any) -> Mapping[str, Any]:

@@ -1,6 +1,8 @@
 """Calls a `BatchedEnv`'s hooks in the order of the contract. Eager stepping and tracing both go through it."""
 
+import functools
 import inspect
+import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -87,6 +89,12 @@ class Runner:
             if self._batched(mask, "legal_mask()").dtype != torch.bool or mask.shape != shape:
                 raise TypeError(f"legal_mask() must be bool[N, {shape[1]}], got {mask.dtype}{list(mask.shape)}")
         return mask
+
+    def allows(self, actions: Tensor) -> Tensor:
+        mask = self.legal_mask()
+        assert mask is not None
+        with running_rules():
+            return functools.reduce(operator.and_, self.actions.legal_in(mask, actions).unbind(1))
 
     def situation(self) -> dict[str, Tensor]:
         """The legal mask and the player to move, where the rules have them."""

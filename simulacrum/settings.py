@@ -38,7 +38,7 @@ def real_number(
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     with np.errstate(over="ignore"):
-        rounded = float(dtype(value if abs(value) < 2**1023 or not isinstance(value, int) else math.inf))
+        rounded = math.inf if isinstance(value, int) and value.bit_length() > 1023 else float(dtype(value))
     if not math.isfinite(rounded):
         raise ValueError(f"{name} must be finite as a {dtype.__name__}, got {value}")
     if not low <= rounded <= high:

@@ -1,6 +1,7 @@
 """The format of `Env.state_dict`: a flat dict of tensors, so that safetensors and safe loading take it."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import json
@@ -82,11 +83,13 @@ def check_fields(game: Interface, n: int, state: Mapping[str, Any]) -> None:
             )
 
 
+@functools.lru_cache(8)
 def config_of(game: Interface) -> dict[str, Any]:
     """Parameters left at their defaults are omitted, so a release may add one without disowning old states."""
+    bases: Any = reversed(getattr(game, "rules", object).__mro__[:-1])
     defaults = {
         name: _plain(parameter.default)
-        for base in reversed(getattr(game, "rules", object).__mro__[:-1])
+        for base in bases
         for name, parameter in inspect.signature(base.__init__).parameters.items()
         if parameter.default is not parameter.empty
     }

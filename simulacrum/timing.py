@@ -113,7 +113,7 @@ def _legal_chooser(env: Env) -> Callable[[torch.Tensor], torch.Tensor]:
     generator = torch.Generator(env.device).manual_seed(0)
     bits = torch.randint(2**63 - 1, (_ACTION_BATCHES, env.num_envs), device=env.device, generator=generator)
     seeds, actions = itertools.cycle(bits.unbind()).__next__, torch.empty_like(bits[0])
-    if env.single_action_space.shape or getattr(env.single_action_space, "start", 0):
+    if env.interface.actions.shape or env.interface.actions.low:
         return lambda mask: env.scripted_actions("uniform", seeds=seeds(), seen=(None, {"legal_mask": mask}))
     return lambda mask: legal.sample(mask, seeds(), out=actions)
 

@@ -31,7 +31,7 @@ def frames(
     for row in range(env.num_envs):
         lineup, (obs, info) = Lineup(env, players, seed), env.reset(seed=seed)
         ended, t, total = 0, 0, np.zeros(env.interface.transition[0].shape)
-        yield Frame(_captioned(env.picture(row), obs, row, "start"), False)
+        yield Frame(captioned(env.picture(row), obs, row, "start"), False)
         for _ in range(steps):
             actions, before = (
                 lineup(obs, info),
@@ -43,11 +43,11 @@ def frames(
             t, total = t + 1, total + reward[row].double().numpy()
             status = f"step {t}, return {' / '.join(f'{x:.6g}' for x in np.ravel(total).round(2))}"
             if not (terminated[row] or truncated[row]):
-                yield Frame(_captioned(env.picture(row), obs, row, move, status), False)
+                yield Frame(captioned(env.picture(row), obs, row, move, status), False)
                 continue
-            canvas = _after(env, before, actions) if before else Canvas()
+            canvas = final_picture(env, before, actions) if before else Canvas()
             yield Frame(
-                _captioned(
+                captioned(
                     canvas, info["final_obs"], row, move, f"{status}: {'over' if terminated[row] else 'out of time'}"
                 ),
                 True,
@@ -56,10 +56,10 @@ def frames(
             ended, t, total = ended + 1, 0, 0 * total
             if ended == episodes:
                 break
-            yield Frame(_captioned(env.picture(row), obs, row, "start"), False)
+            yield Frame(captioned(env.picture(row), obs, row, "start"), False)
 
 
-def _after(env: Env, state: dict[str, Tensor], actions: Tensor) -> Canvas:
+def final_picture(env: Env, state: dict[str, Tensor], actions: Tensor) -> Canvas:
     """A step has already reset its finished rows, so the last position is played again on the torch rules."""
     game: Any = env.interface
     rules, canvas = EagerBackend(game, 1, CPU), Canvas()
@@ -69,7 +69,8 @@ def _after(env: Env, state: dict[str, Tensor], actions: Tensor) -> Canvas:
     return canvas
 
 
-def _captioned(canvas: Canvas, obs: Any, row: int, *lines: str) -> Canvas:
+def captioned(canvas: Canvas, obs: Any, row: int, *lines: str) -> Canvas:
+    """Where there is no picture, the row's observation stands in."""
     if canvas.empty and not canvas.captions:
         values = torch.cat([x[row].flatten().double() for x in leaves(obs).values()]).numpy()
         canvas.caption(f"obs {np.array2string(values, 10**6, 2, suppress_small=True, threshold=32, edgeitems=8)}")

@@ -1,21 +1,26 @@
 """Compiles Triton kernels for GPUs that need not be there. Run it with TRITON_INTERPRET unset.
 
 It prints one JSON line for each binary, and fails on any spill or inexact float instruction.
-With the argument `games`, or with two seeds, it builds tests/games or those random programs, which may spill.
+It builds the envs' kernels, or with the argument `lanes` the others. With `games`,
+ or with two seeds, it builds tests/games or those random programs, which may spill.
 """
 
+import functools
+import itertools
 import json
 import sys
 import time
+from collections import Counter
 
 import torch
 import triton
 
-from simulacrum import registry
+from simulacrum import ReplayBuffer, legal, registry
 from simulacrum.backends import triton as backend
 from simulacrum.backends.fused import Fusion
 from simulacrum.factory import describe
-from simulacrum.kernels import offline
+from simulacrum.kernels import lanes, offline
+from simulacrum.learn import dqn, ppo
 
 from .games import USER_GAMES
 from .games.coins import Coins
@@ -23,6 +28,7 @@ from .games.float_edges import FloatEdges
 from .random_programs import random_rules
 
 SMALL, LARGE = 4096, 2**24
+VARIED = ("sample", "policy_slopes", "advantages", "add", "gather")  # Their constants change what they do.
 
 
 def generated(rules, n=LARGE):
@@ -52,19 +58,49 @@ def kernels(arguments):
         yield from ((f"random {seed}", generated(random_rules(seed)), (90,), ("step",)) for seed in seeds)
 
 
-def main():
-    failed = False
-    for name, kernel, capabilities, functions in kernels(sys.argv[1:]):
+def lane_kernels():
+    """Each build that some small runs of the learners, replay and `legal` need."""
+    with lanes.recording() as recorded:
+        for env in ("pendulum", "leduc", "bucket_brigade", ["cartpole", "pendulum"]):
+            config = ppo.PPOConfig(num_envs=16, steps=1, episodes=1, hidden=8, random_moves=0.1 * (env == "leduc"))
+            ppo.train(env, config, backend="torch", max_steps=2)
+        dqn.train(
+            "cartpole", dqn.DQNConfig(steps=64, warmup=0, episodes=1, prioritized=True, hidden=8), backend="torch"
+        )
+        buffer, flags, frames = ReplayBuffer(99, frame_stack=True), torch.zeros(2), torch.zeros(2, 4, 84, 84).byte()
+        buffer.add(frames, flags, flags, frames, flags, flags), buffer.sample(2)
+        mask, seeds = torch.ones(2, 527, dtype=torch.bool), torch.arange(2)
+        legal.pack_and_sample(mask, seeds), legal.first(mask), legal.from_words(legal.to_words(mask), 527)
+        legal.sample_logits(mask.half(), mask, seeds)
+    often = Counter()
+    for name, program, tensors in recorded:
+        often[name] += 1
+        if name not in ("pack_weights", "unpack_gradient") and often[name] <= 1 + 3 * (name in VARIED):
+            yield name, "rows", 90, functools.partial(program.compile, tensors)
+
+
+def env_kernels(arguments):
+    for name, kernel, capabilities, functions in kernels(arguments):
         launcher = backend.TritonLauncher(kernel, 1, torch.device("cpu"))
-        for capability in capabilities:
-            for function in filter(kernel.functions.__contains__, functions):
-                started = time.perf_counter()
-                with offline.absent_gpu(capability):
-                    report = offline.report(launcher.compile(function, launcher.usual_arguments(function)))
-                seconds = round(time.perf_counter() - started, 1)
-                what = {"kernel": name, "function": function, "sm": capability, "triton": triton.__version__}
-                print(json.dumps({**what, **report._asdict(), "seconds": seconds}), flush=True)
-                failed |= bool(report.inexact or (report.spilled_bytes and not sys.argv[1:]))
+        for capability, function in itertools.product(capabilities, filter(kernel.functions.__contains__, functions)):
+            yield (
+                name,
+                function,
+                capability,
+                functools.partial(launcher.compile, function, launcher.usual_arguments(function)),
+            )
+
+
+def main():
+    failed, arguments = False, sys.argv[1:]
+    for name, function, capability, build in lane_kernels() if arguments == ["lanes"] else env_kernels(arguments):
+        started = time.perf_counter()
+        with offline.absent_gpu(capability):
+            report = offline.report(build())
+        seconds = round(time.perf_counter() - started, 1)
+        what = {"kernel": name, "function": function, "sm": capability, "triton": triton.__version__}
+        print(json.dumps({**what, **report._asdict(), "seconds": seconds}), flush=True)
+        failed |= bool(report.inexact or (report.spilled_bytes and arguments in ([], ["lanes"])))
     return failed
 
 

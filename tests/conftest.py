@@ -12,6 +12,8 @@ if not torch.cuda.is_available():
 if os.environ.get("PYTEST_XDIST_WORKER"):  # The workers already fill the cores.
     torch.set_num_threads(1)
 
+from simulacrum.kernels import lanes
+
 from .support import BACKENDS, DEVICE_OF
 
 
@@ -42,3 +44,16 @@ def vectors():
     if not folder or not Path(folder).is_dir():
         pytest.skip("SIMULACRUM_VECTORS does not name a folder of recorded vectors")
     return Path(folder)
+
+
+@pytest.fixture
+def lanes_on(backend):
+    """Lane kernels run on that backend's target. Gives the device for their tensors."""
+    with lanes.running_on(backend):
+        yield DEVICE_OF[backend]
+
+
+@pytest.fixture
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -73,11 +73,16 @@ def reference_run(reference_class, seeds, actions, max_steps=None, **params):
     return torch.from_numpy(np.array(first)), [simulacrum.Step(*step[:4], {"final_obs": step[4]}) for step in stacked]
 
 
+def environment(**variables):
+    """For a new process, in which Triton compiles instead of interpreting."""
+    ours = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    return (
+        ours | {"PYTHONPATH": os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT)])} | variables
+    )
+
+
 def run_python(*arguments, check=True, cwd=ROOT, **variables):
-    """A new process, in which Triton compiles instead of interpreting."""
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT)])
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment | variables, cwd=cwd, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=600)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

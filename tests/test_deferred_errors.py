@@ -6,16 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import simulacrum
 from simulacrum.backends.eager import EagerBackend
-from simulacrum.envs.forager import Forager
 from simulacrum.factory import describe
 
+from .games import GeneratedForager
 from .support import assert_same, make, needs_triton
 
 N = 40
-
-
-class GeneratedForager(Forager):
-    pass
 
 
 def deferring(kind):

@@ -1,3 +1,4 @@
+import importlib.util
 import re
 
 import pytest
@@ -8,7 +9,9 @@ PAGES = [path for path in (ROOT / "README.md", ROOT / "spec.md", *sorted(ROOT.gl
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    """Those that need an extra say so in their first line, and are left out without it."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [x for x in blocks if all(map(importlib.util.find_spec, re.findall(r"^# needs: (\w+)", x)))]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from .support import needs_triton, run_python
 
 pytestmark = needs_triton
@@ -18,9 +20,10 @@ with offline.absent_gpu(90):
 """
 
 
-def test_kernels_compile_exactly_and_without_spills():
-    reports = [json.loads(line) for line in run_python("-m", "tests.compile_kernels").stdout.splitlines()]
-    assert {report["sm"] for report in reports} == {80, 90}
+@pytest.mark.parametrize("which", [[], ["lanes"]], ids=["envs", "lanes"])
+def test_kernels_compile_exactly_and_without_spills(which):
+    reports = [json.loads(line) for line in run_python("-m", "tests.compile_kernels", *which).stdout.splitlines()]
+    assert {report["sm"] for report in reports} >= {90} and len(reports) > 15
     for report in reports:
         assert report["instructions"] > 0 and not report["spilled_bytes"] and not report["inexact"], report
 

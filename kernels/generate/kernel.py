@@ -38,6 +38,7 @@ TARGET = Target(
     holds_bad_rows=True,
 )
 _LOG = ("FAULTS", "ALARM")
+_REGISTERS_IF_WIDE = 255
 
 
 def default_tuning(plan: Plan, n: int) -> Tuning:
@@ -71,6 +72,7 @@ def generate(plan: Plan, tuning: Tuning) -> Design:
         emitter.scratch,
         plan.faults,
         operations,
+        _REGISTERS_IF_WIDE if tuning.warps <= 8 and max(spec.size for spec in plan.game.outputs) > 128 else None,
     )
 
 

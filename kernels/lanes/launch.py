@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..simd import threads
 from . import on_cpu
 from .language import Array, Lanes
 from .on_torch import TorchLanes
@@ -56,16 +55,14 @@ class Kernel:
         self._builds: dict[Any, Any] = {}
 
     def __call__(self, n: int, *arguments: Tensor | None, **constants: Any) -> None:
-        self.prepare(*arguments, **constants)(n, *[x for x in arguments if x is not None])
+        self.prepare(*arguments, **constants).run(n, *[x for x in arguments if x is not None])
 
     def bind(self, n: int, *arguments: Tensor | None, **constants: Any) -> Callable[[], None]:
         """A call on these very tensors, which costs little more than the kernel itself."""
-        run: Any = self.prepare(*arguments, **constants)
-        tensors = [x for x in arguments if x is not None]
-        return run.bind(n, tensors) if hasattr(run, "bind") else functools.partial(run, n, *tensors)
+        return self.prepare(*arguments, **constants).bind(n, *[x for x in arguments if x is not None])
 
-    def prepare(self, *arguments: Any, **constants: Any) -> Callable[..., None]:
-        """`run(n, *tensors)`, for any tensors with these dtypes and strides. It takes no None."""
+    def prepare(self, *arguments: Any, **constants: Any) -> Any:
+        """The build for any tensors with these dtypes and strides. Its calls leave out those that are None."""
         target = _forced or ("simd" if arguments[0].is_cpu else _gpu_target())
         layouts = tuple([None if x is None else (x.dtype, x.stride()) for x in arguments])
         key = target, layouts, *constants.items()
@@ -84,29 +81,28 @@ class Kernel:
             self.function(k, *arrays, **constants)
 
         if target == "torch":
-            return lambda n, *given: emit(TorchLanes(n, dict(zip(names, given, strict=True)))) if n else None
+            return _Elsewhere(lambda n, given: emit(TorchLanes(n, dict(zip(names, given, strict=True)))))
         if target == "triton" or _recorded is not None:
             from .on_triton import TritonProgram
 
             program = TritonProgram(emit, names, block)
             if _recorded is None:
-                return lambda n, *given: program.run(n, given) if n else None
+                return _Elsewhere(program.run)
             _recorded.append((self.function.__name__, program, tensors))
-        library, operations = on_cpu.build(emit, names, self.lanes)
-        return _on_cpu(library, 0 if self.serial else operations)
+        return on_cpu.build(emit, names, self.lanes, self.serial)
 
 
-def _on_cpu(library: Any, operations: int) -> Any:
-    function, address = library.functions["rows"], Tensor.data_ptr
-    alone_below = 2 * threads.MIN_OPERATIONS_PER_THREAD // operations if operations else 2**63
+class _Elsewhere:
+    """What `native.Compiled` offers, for the targets that take tensors."""
 
-    def run(n: int, *tensors: Tensor) -> None:
-        function(
-            n, 1 if n < alone_below else threads.allowed(threads.worthwhile(n * operations)), *map(address, tensors)
-        )
+    def __init__(self, launch: Callable[[int, Sequence[Tensor]], object]) -> None:
+        self._launch, self.run = launch, self.given()
 
-    run.bind = lambda n, tensors: library.bind("rows", n, n * operations, tensors)  # type: ignore[attr-defined]
-    return run
+    def given(self, *first: Tensor) -> Callable[..., object]:
+        return lambda n, *tensors: n and self._launch(n, [*first, *tensors])
+
+    def bind(self, n: int, *tensors: Tensor) -> Callable[[], object]:
+        return functools.partial(self.run, n, *tensors)
 
 
 def kernel(lanes: int = 8, block: int = 128, serial: bool = False) -> Callable[[Callable[..., None]], Kernel]:

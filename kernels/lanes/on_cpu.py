@@ -55,13 +55,13 @@ class CpuLanes(Lanes):
         return self._from_each("i64", word)
 
     def store_bits(self, flags: Address, count: int, word: Lane) -> None:
-        code, truths, vector = self.code, vector_type("i1", count), vector_type("i8", count)
+        """All 64 are spread out and some are copied, since LLVM 22 aborts on odd numbers of bits."""
+        code, truths, vector = self.code, vector_type("i1", 64), vector_type("i8", 64)
         for lane in self._writing_lanes():
-            bits = self._element(word.value, lane)
-            bits = code(
-                f"bitcast i{count} {bits if count == 64 else code(f'trunc i64 {bits} to i{count}')} to {truths}"
+            bits = code(f"bitcast i64 {self._element(word.value, lane)} to {truths}")
+            code.copy(
+                self._pointer(flags, lane), code.variable(vector, code(f"zext {truths} {bits} to {vector}")), count
             )
-            code.store(vector, code(f"zext {truths} {bits} to {vector}"), self._pointer(flags, lane))
 
     def copy_elements(self, target: Address, source: Address, count: int) -> None:
         for lane in self._writing_lanes():
@@ -116,13 +116,12 @@ class CpuLanes(Lanes):
                 yield lane
 
 
-def build(emit: Callable[[Lanes], None], names: Sequence[str], lanes: int) -> tuple[native.Library, int]:
-    """The library, whose function is "rows", and a guess at one row's operations."""
+def build(emit: Callable[[Lanes], None], names: Sequence[str], lanes: int, serial: bool) -> native.Compiled:
     module, machine = Module(), Machine.host()
-    with native.threaded(module, "rows", names, grain=lanes) as code:
+    with native.threaded(module, names, grain=lanes) as code:
         whole = code.i64("and", "%end", -lanes)
         spans = [("%begin", whole, lanes), (code.i64("smax", whole, "%begin"), "%end", 1)]
         for begin, end, step in spans[: 1 if lanes == 1 else 2]:
             with code.loop(begin, end, step) as first:
                 emit(k := CpuLanes(machine, code, step, first))
-    return native.Library(module, machine, {"rows": len(names)}), k.operations
+    return native.Compiled(module, machine, len(names), 0 if serial else k.operations)

@@ -1,12 +1,14 @@
 """A lane kernel as Triton source."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..compiling import EXACT, ensure_writable_cache
+from ..compiling import EXACT, chosen_passes
 from ..generate.ops import Source, TritonOps, load_source, triton_type
 from ..scope import Value
 from .language import Address, Lane, Lanes
@@ -22,7 +24,8 @@ mix = triton_parts.mix
 
 @triton.jit(do_not_specialize=["n"])
 """
-_ELEMENTS_AT_ONCE = 4096
+_THREADS = 128
+_ELEMENTS_AT_ONCE = 2048
 
 
 class TritonLanes(Lanes):
@@ -30,6 +33,8 @@ class TritonLanes(Lanes):
         super().__init__()
         self.source, self.block = source, block
         self.ops = TritonOps([block])
+        self.shares_rows = block != _THREADS  # Whether several threads may work on one row.
+        self._read: set[str] = set()
         source(f"row = tl.program_id(0).to(tl.int64) * {block} + tl.arange(0, {block})")
         source("live = row < n")
         self.row = Lane(self, Value("row", "i64"), False)
@@ -38,11 +43,14 @@ class TritonLanes(Lanes):
         return super().lane(Value(self.source.assign(value.text), value.type), uniform)
 
     def load(self, address: Address) -> Value:
+        self._read.add(address.array.name)
         type, bitcast = address.array.type, address.array.dtype != torch.bool
         loaded = f"tl.load({self._pointer(address)}, mask=live, other=0)"
         return Value(f"{loaded}.to({triton_type(type)}, bitcast={bitcast})", type)
 
     def store(self, address: Address, value: Value) -> None:
+        if self.shares_rows and address.array.name in self._read:
+            self.source("tl.debug_barrier()  # Another thread may not yet have read what this overwrites.")
         self.source(f"tl.store({self._pointer(address)}, {self._whole(value)}, mask={self._writing()})")
 
     def load_bits(self, flags: Address, count: int) -> Value:
@@ -116,6 +124,7 @@ class TritonLanes(Lanes):
 
     def _tile(self, address: Address, count: int, rows: str, stride: int = 1, start: Any = 0) -> tuple[str, str, str]:
         """The pointers to `count` elements of each row, their mask, and their column numbers."""
+        self.shares_rows = True
         columns = f"tl.arange(0, {1 << (count - 1).bit_length()})[None, :]"
         steps = f"({columns} + {start})" if stride == 1 else f"({columns}.to(tl.int64) + {start}) * {stride}"
         return f"{self._pointer(address)}[:, None] + {steps}", f"{rows}[:, None] & ({columns} < {count})", columns
@@ -125,10 +134,17 @@ class TritonProgram:
     def __init__(self, emit: Callable[[Lanes], None], names: Sequence[str], block: int) -> None:
         source = Source()
         with source.indented(f"def rows({', '.join(['n: tl.int64', *names])}):"):
-            emit(TritonLanes(source, block))
+            emit(k := TritonLanes(source, block))
         self.block, self.function = block, load_source(_HEADER + "\n".join(source.lines) + "\n")["rows"]
+        # With one row for each thread, there is nothing to coalesce.
+        self._passes: Any = functools.partial(chosen_passes, coalesce=k.shares_rows)
+
+    def compile(self, tensors: Sequence[torch.Tensor]) -> Any:
+        with self._passes():
+            return self.function.warmup(1, *tensors, grid=(1,), **EXACT)
 
     def run(self, n: int, tensors: Sequence[torch.Tensor]) -> None:
-        ensure_writable_cache()
-        with torch.cuda.device(tensors[0].get_device()), np.errstate(all="ignore"):  # NumPy is the interpreter.
+        # NumPy is the interpreter.
+        with torch.cuda.device(tensors[0].get_device()), np.errstate(all="ignore"), self._passes():
             self.function[(-(-n // self.block),)](n, *(x.detach() for x in tensors), **EXACT)
+        self._passes = nullcontext

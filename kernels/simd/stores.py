@@ -1,7 +1,8 @@
 """Stores vectors that hold one column each into row-major outputs and arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from simulacrum.fuser.ir import Routine, Write
@@ -28,24 +29,52 @@ def store_output(rows: Rows, pointers: Sequence[str], spec: Spec, writes: Sequen
             with code.loop(0, rows.live) as lane:
                 _store_loop(rows, lane, starts(lane, write.start), type, write)
             continue
-        columns = [rows.value(value, type).text for value in write.values]
-        if isinstance(rows, Block) and len(columns) == spec.size <= _GROUP:
-            _store_interleaved(code, starts(0, 0), type, rows.lanes, columns)
-        elif not isinstance(rows, Block) or min(rows.lanes, len(columns)) <= _GROUP:
-            for first in reversed(range(0, rows.lanes, _GROUP)):
-                group = min(_GROUP, rows.lanes)
-                parts = [code.part(type, rows.lanes, column, first, group) for column in columns]
-                _store_transposed(code, [starts(first + lane, write.start) for lane in range(group)], type, parts)
-        else:  # A loop over groups keeps the code, and so the compile time, small.
-            planes = {
-                column: code.variable(rows.vector(type), column)
-                for column, value in zip(columns, write.values, strict=True)
-                if not value.is_const
-            }
-            with code.loop(0, rows.live, _GROUP) as at:
-                loaded = {k: code.load(vector_type(type, _GROUP), code.offset(v, type, at)) for k, v in planes.items()}
-                targets = [starts(code.i64("add", at, lane), write.start) for lane in range(_GROUP)]
-                _store_transposed(code, targets, type, [loaded.get(column, column) for column in columns])
+        columns, per_word = [rows.value(value, type).text for value in write.values], 4 // spec.dtype.itemsize
+        whole_row = len(columns) == spec.size
+        if per_word < 2 or len(columns) < per_word or rows.lanes < _GROUP:
+            _store_columns(rows, partial(starts, column=write.start), type, columns, whole_row)
+            continue
+        # Transposing narrow values costs as much as wide ones, so they go as words. The last may overlap the others.
+        spare = len(columns) % per_word
+        words = [
+            _as_words(code, type, rows.lanes, columns[at : at + per_word])
+            for at in range(0, len(columns) - spare, per_word)
+        ]
+        _store_columns(rows, partial(starts, column=write.start), "i32", words, whole_row and not spare)
+        if spare:
+            last = _as_words(code, type, rows.lanes, columns[-per_word:])
+            _store_columns(rows, partial(starts, column=write.start + len(columns) - per_word), "i32", [last], False)
+
+
+def _as_words(code: Function, type: str, lanes: int, columns: Sequence[str]) -> str:
+    """Each lane's values, side by side in an i32."""
+    while len(columns) > 1:
+        picks, wider = [lane + half for lane in range(lanes) for half in (0, lanes)], f"i{2 * int(type[1:])}"
+        pairs = (code.shuffle(type, lanes, columns[at], columns[at + 1], picks) for at in range(0, len(columns), 2))
+        columns = [
+            code(f"bitcast {vector_type(type, 2 * lanes)} {pair} to {vector_type(wider, lanes)}") for pair in pairs
+        ]
+        type = wider
+    return columns[0]
+
+
+def _store_columns(
+    rows: Rows, starts: Callable[[Any], list[str]], type: str, columns: Sequence[str], whole_row: bool
+) -> None:
+    code = rows.code
+    if isinstance(rows, Block) and whole_row and len(columns) <= _GROUP:
+        _store_interleaved(code, starts(0), type, rows.lanes, columns)
+    elif not isinstance(rows, Block) or min(rows.lanes, len(columns)) <= _GROUP:
+        for first in reversed(range(0, rows.lanes, _GROUP)):
+            group = min(_GROUP, rows.lanes)
+            parts = [code.part(type, rows.lanes, column, first, group) for column in columns]
+            _store_transposed(code, [starts(first + lane) for lane in range(group)], type, parts)
+    else:  # A loop over groups keeps the code, and so the compile time, small.
+        planes = {x: code.variable(rows.vector(type), x) for x in dict.fromkeys(columns) if not x.startswith("splat")}
+        with code.loop(0, rows.live, _GROUP) as at:
+            loaded = {k: code.load(vector_type(type, _GROUP), code.offset(v, type, at)) for k, v in planes.items()}
+            targets = [starts(code.i64("add", at, lane)) for lane in range(_GROUP)]
+            _store_transposed(code, targets, type, [loaded.get(column, column) for column in columns])
 
 
 def store_arrays(rows: Rows, routine: Routine) -> None:

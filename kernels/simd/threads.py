@@ -3,6 +3,9 @@
 import ctypes
 import functools
 import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,7 +13,8 @@ import torch
 # A second thread costs a few microseconds to wake, so each must get at least this many operations.
 MIN_OPERATIONS_PER_THREAD = 400_000
 
-_forked = False
+_ROUNDS_BETWEEN_TRIALS = 40
+_forked = _crowded = False
 
 
 def _note_fork() -> None:
@@ -38,4 +42,33 @@ def worthwhile(operations: int) -> int:
 
 
 def allowed(most: int) -> int:
-    return 1 if _forked else min(most, torch.get_num_threads())
+    return 1 if _forked or _crowded else min(most, torch.get_num_threads())
+
+
+@contextmanager
+def governed() -> Iterator[Callable[[Callable[[], object]], None]]:
+    """Gives a way to run rounds of equal work, on one thread for as long as that is quicker.
+
+    OpenMP's threads spin while they wait for each other, so where another program has taken a core, two can be thirty
+    times slower than one. Our kernels give the same bits on any number.
+    """
+    global _crowded
+    recent = {False: 0.0, True: 0.0}  # Seconds for a round, by whether it was on one thread.
+    next_trial = rounds = 0.0
+
+    def run(work: Callable[[], object]) -> None:
+        global _crowded
+        nonlocal next_trial, rounds
+        started, alone = time.perf_counter(), 0 < recent[True] < recent[False]
+        trial = rounds > 2 and started > next_trial
+        _crowded = alone != trial
+        work()
+        took, rounds = time.perf_counter() - started, rounds + 1
+        recent[_crowded] = took if trial or rounds < 3 else 0.7 * recent[_crowded] + 0.3 * took
+        if trial:
+            next_trial = started + _ROUNDS_BETWEEN_TRIALS * took
+
+    try:
+        yield run
+    finally:
+        _crowded = False

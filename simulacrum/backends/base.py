@@ -8,6 +8,7 @@ from torch import Tensor
 
 from simulacrum.guide import Guide, RulesGuide
 from simulacrum.interface import Interface
+from simulacrum.outputs import output_source
 from simulacrum.rows import Packed
 
 
@@ -20,6 +21,7 @@ class Backend(ABC):
         self.game = game
         self.n = n
         self.device = device
+        self._views = output_source(game.view, n, device)
         # Taken as they are. `Env` converts other dtypes to the first.
         self.action_dtypes: tuple[torch.dtype, ...] = (game.actions.dtype,)
 
@@ -86,7 +88,7 @@ class Backend(ABC):
         return [torch.empty((self.n, *spec.shape), dtype=spec.dtype, device=self.device) for spec in specs]
 
     def empty_view(self) -> list[Tensor]:
-        return self.empty_outputs(len(self.game.view))
+        return self._views.take()
 
     def current_view(self) -> list[Tensor]:
         view = self.empty_view()

@@ -136,9 +136,13 @@ def _print_result(name: str, result: Any, place: Any) -> None:
     for label, text in lines.items():
         print(f"  {label:{max(map(len, lines))}}  {text}")
     speed = "" if math.isnan(result.steps_per_second) else f" at {rate(result.steps_per_second)} steps/s"
+    score, opponent = (
+        Estimate(result.mean_return, result.standard_error),
+        " against uniform play" * ("against" in details),
+    )
     print(
-        f"{name}: mean return {Estimate(result.mean_return, result.standard_error)} over {result.episodes:,} fresh "
-        f"episodes{' against uniform play' * ('against' in details)}, after {result.steps:,} steps{speed} ({result.backend}, {place})"
+        f"{name}: mean return {score} over {result.episodes:,} fresh episodes{opponent}, "
+        f"after {result.steps:,} steps{speed} ({result.backend}, {place})"
     )
     if result.run_dir:
         print(f"the checkpoint, the log and the curve are in {result.run_dir}")

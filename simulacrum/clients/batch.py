@@ -16,9 +16,6 @@ from simulacrum.factory import make
 from simulacrum.outputs import as_observation
 from simulacrum.settings import real_number, whole_number
 
-# A forfeit must never pay better than the worst legal ending. For other games it is -1.
-_WORST_REWARDS = {"Leduc": -13.0}
-
 Seed = int | Sequence[int | None] | np.ndarray | None
 Arrays = list[np.ndarray]
 
@@ -63,8 +60,9 @@ class Batch:
         self.waiting: np.ndarray | None = None  # Row numbers, if there are any.
 
         self._waits, self._raises = waits, on_illegal == "raise"
-        worst = _WORST_REWARDS.get(env.name, -1.0)
-        self._illegal_reward = worst if illegal_reward is None else real_number(illegal_reward, "illegal_reward")
+        self._illegal_reward = (
+            game.worst_return if illegal_reward is None else real_number(illegal_reward, "illegal_reward")
+        )
         self._parts, self._seen, self._plain = len(game.observation), len(game.view), None in game.observation
         self._extras, self._neutral = game.extras, game.actions.neutral.numpy()
         self._view: Arrays = []  # Its observations are ours only in waiting rows. The situation always is.

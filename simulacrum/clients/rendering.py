@@ -37,7 +37,7 @@ class Screen:
 
     def frame(self, row: int, obs: Any, finished: bool) -> Any:
         """`obs` is the whole batch's, and stands in for a picture if the rules paint none."""
-        canvas = watching._captioned(self._ending(row) if finished else self._env.picture(row), obs, row)
+        canvas = watching.captioned(self._ending(row) if finished else self._env.picture(row), obs, row)
         if self.mode == "rgb_array":
             return self._pixels(canvas)
         return canvas.text(coloured=False).plain if self.mode == "ansi" else self._show(canvas)
@@ -47,7 +47,9 @@ class Screen:
             return self._forfeited.get(row, Canvas())
         saved, actions = self._before
         state = self._env.state_dict() if self._env.interface.shared else {}
-        return watching._after(self._env, state | saved[row].state_dict(), torch.from_numpy(actions[row : row + 1]))
+        return watching.final_picture(
+            self._env, state | saved[row].state_dict(), torch.from_numpy(actions[row : row + 1])
+        )
 
     def _pixels(self, canvas: Canvas) -> np.ndarray:
         image = canvas.image()

@@ -33,10 +33,14 @@ def connects(discs: Tensor) -> Tensor:
     return torch.cat([found.flatten(1) for found in lines], 1).any(1)
 
 
-def _bits_connect(discs: Tensor) -> Tensor:
-    """The same for discs as bits, eight to a row, which is quicker for trying every move."""
-    pairs = [(discs & (discs >> step), 2 * step) for step in (8 * dr + dc for dr, dc in DIRECTIONS)]
-    return functools.reduce(operator.or_, (pair & (pair >> step) for pair, step in pairs)) != 0
+def _completing(discs: Tensor) -> Tensor:
+    """The cells that would give discs a line, both as bits, eight to a row. It tries every move at once."""
+    cells = torch.zeros_like(discs)
+    for step in (8 * dr + dc for dr, dc in DIRECTIONS):
+        before, after = ([shift(discs, k * step) for k in (1, 2, 3)] for shift in (operator.lshift, operator.rshift))
+        for near, far in ((before, after), (after, before)):
+            cells |= near[0] & near[1] & (near[2] | far[0])
+    return cells
 
 
 class ConnectFour(BatchedEnv):
@@ -46,6 +50,11 @@ class ConnectFour(BatchedEnv):
     def __init__(self, n: int, **base: Any) -> None:
         super().__init__(n, **base)
         self.columns = torch.arange(COLUMNS, device=self.device)
+        # An observation times this is each plane as bits, and then each column's height.
+        row, column, plane = np.indices((ROWS, COLUMNS, 2)).reshape(3, -1, 1)
+        self.bits_and_heights = torch.tensor(
+            np.hstack([(plane == [0, 1]) * 2.0 ** (8 * row + column), column == range(COLUMNS)]), device=self.device
+        )
         self.board = self.t.new_zeros((n, ROWS, COLUMNS), dtype=torch.int8)
 
     def _reset_instances(self, mask: Tensor) -> None:
@@ -83,13 +92,11 @@ class ConnectFour(BatchedEnv):
         return torch.stack([torch.zeros_like(self.columns), self.columns], 1)
 
     def action_context(self, obs: Tensor) -> Tensor:
-        cells = 1 << (8 * self.columns[:ROWS, None] + self.columns)
-        own, other = (obs * cells[..., None]).sum((1, 2))[..., None].unbind(1)
-        row = obs.sum((1, 3))
-        landing = 1 << (8 * row + self.columns)
-        seat = (row.sum(1, keepdim=True) % 2).expand_as(row)
-        gives_win = (row < ROWS - 1) & _bits_connect(other | landing << 8)
-        return torch.stack([seat, row, _bits_connect(own | landing), _bits_connect(other | landing), gives_win], -1)
+        sums = (obs.flatten(1).double() @ self.bits_and_heights).long()
+        row, (own, other) = sums[:, 2:], _completing(sums[:, :2].T.contiguous())[..., None]
+        landing, seat = 8 * row + self.columns, (row.sum(1, keepdim=True) & 1).expand_as(row)
+        gives_win = (other >> landing + 8) & (row < ROWS - 1)
+        return torch.stack([x.int() for x in (seat, row, (own >> landing) & 1, (other >> landing) & 1, gives_win)], -1)
 
     def describe_action(self, action: int) -> str:
         return f"drop in column {action}"
@@ -98,7 +105,7 @@ class ConnectFour(BatchedEnv):
         nearness = self.t.new_tensor([COLUMNS - CENTRE_ORDER.index(column) for column in range(COLUMNS)])
 
         def best(obs: Tensor, score: Tensor) -> Tensor:
-            return torch.where(obs[:, -1].sum(-1) == 0, score, -COLUMNS).argmax(1)
+            return torch.where(obs[:, -1, :, 0] == obs[:, -1, :, 1], score, -COLUMNS).argmax(1)
 
         def greedy(obs: Tensor) -> Tensor:
             *_, wins, blocks, gives_win = self.action_context(obs).unbind(-1)

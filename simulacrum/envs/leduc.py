@@ -33,6 +33,7 @@ def _read(obs: Tensor) -> tuple[Tensor, ...]:
 class Leduc(BatchedEnv):
     action_space = spaces.Discrete(3)
     observation_space = spaces.Box(0, 1, (24,), np.float32)
+    worst_return = -13.0
 
     def __init__(self, n: int, **base: Any) -> None:
         super().__init__(n, **base)
@@ -45,7 +46,7 @@ class Leduc(BatchedEnv):
         second = second + (second >= first)
         for dealt in (torch.minimum(first, second), torch.maximum(first, second)):
             public = public + (public >= dealt)
-        fresh = {"cards": torch.stack([first, second, public], 1), "chips": 1}
+        fresh: dict[str, Any] = {"cards": torch.stack([first, second, public], 1), "chips": 1}
         for name, old in self.state_tensors().items():
             setattr(self, name, torch.where(mask.view(-1, *[1] * (old.dim() - 1)), fresh.get(name, 0), old))
 
@@ -111,11 +112,10 @@ class Leduc(BatchedEnv):
         def value(own: Tensor, public: Tensor) -> Tensor:
             return torch.where(public < 0, own, torch.where(own == public, RAISE, torch.where(own == 2, CALL, FOLD)))
 
-        always = {
-            name: wishing(lambda own, _, x=x: torch.full_like(own, x))
-            for name, x in (("caller", CALL), ("raiser", RAISE))
-        }  # type: ignore[misc]
-        return {**always, "value": wishing(value)}
+        def always(action: int) -> Callable[[Tensor], Tensor]:
+            return wishing(lambda own, public: torch.full_like(own, action))
+
+        return {"caller": always(CALL), "raiser": always(RAISE), "value": wishing(value)}
 
     def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
         canvas.window(-2.2, -1.3, 2.2, 1.3)

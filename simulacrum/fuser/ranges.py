@@ -1,6 +1,6 @@
 """Infers the interval of every integer in the state, to a fixed point over reset and step."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ def infer(game: Game, program: Program, at_least: Mapping[Cell, Interval]) -> Ra
     stored = dict(live)
     guides = _guides(step.nodes + reset.nodes)
 
-    rounds = 0
+    moves: Counter[Cell] = Counter()  # For each cell, since one may stay put until another has moved.
     while True:
         bounds = step.bounds(live)
         survived: Facts = {}
@@ -66,10 +66,10 @@ def infer(game: Game, program: Program, at_least: Mapping[Cell, Interval]) -> Ra
         next_live = _joined(live, step.results(bounds, survived), reset.results(reset.bounds(next_stored)))
         if (next_live, next_stored) == (live, stored):
             return Ranges(live, stored)
-        rounds += 1
         for cell, interval in next_live.items():
-            if rounds > _PLAIN_ROUNDS:
-                stops = [*_WIDTH_LIMITS, *(guides[cell] if rounds < _GUIDED_ROUNDS else ())]
+            moves[cell] += interval != live[cell]
+            if moves[cell] > _PLAIN_ROUNDS:
+                stops = [*_WIDTH_LIMITS, *(guides[cell] if moves[cell] < _GUIDED_ROUNDS else ())]
                 interval = _widened(live[cell], interval, stops)
             live[cell] = max(interval[0], limits[cell][0]), min(interval[1], limits[cell][1])
         stored = next_stored

@@ -24,7 +24,6 @@ from simulacrum.fuser.shadows import Shadows, kind_of
 from simulacrum.fuser.tape import MAX_OPERATIONS, TAGS, Cells, Tape, too_large
 from simulacrum.fuser.tracer import HostReads, Tracer
 from simulacrum.game import Game
-from simulacrum.runner import running_rules
 
 _FIRST_PROBE = 3
 _SECOND_PROBES = (2, 5, 7, 11, 13, 17, 19, 23, 29, 31)
@@ -265,9 +264,7 @@ class _Probe:
 
     def _play(self) -> list[Tensor]:
         """With a legal mask, the last result is whether the action was legal."""
-        mask = self.runner.legal_mask()
-        with running_rules():
-            allowed = [] if mask is None else [self.runner.actions.legal_in(mask, self.actions).all(1)]
+        allowed = [self.runner.allows(self.actions)] if self.game.masked else []
         return [*self.runner.play(self.actions).tensors(), *allowed]
 
     def _observe(self) -> list[Tensor]:

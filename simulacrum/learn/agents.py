@@ -10,7 +10,6 @@ from torch import Tensor
 
 from simulacrum import archive, snapshot
 from simulacrum.env import Env
-from simulacrum.learn.learner import load_exactly
 from simulacrum.scoring import Lineup
 from simulacrum.settings import whole_number
 
@@ -84,5 +83,5 @@ class RandomAgent(Agent):
         return super().state()[0], {"streams": self._player.streams}
 
     def restore(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        load_exactly(self.state()[1], tensors)
+        archive.load_exactly(self.state()[1], tensors)
         super().restore(header, tensors)

@@ -19,14 +19,14 @@ class Replayed:
     def __init__(self, calls: Sequence[Call], device: torch.device, recordable: bool = True) -> None:
         self.calls, self.device = calls, device
         self.graph: torch.cuda.CUDAGraph | None = None
-        self._recordable, self._warm = recordable and device.type == "cuda", False
+        self._recordable, self.warm = recordable and device.type == "cuda", False
 
     def __call__(self) -> None:
         if not self._recordable:
             run(self.calls)
             return
         with torch.cuda.device(self.device):
-            if not self._warm:
+            if not self.warm:
                 self._warm_up()
                 return
             if self.graph is None:
@@ -42,7 +42,7 @@ class Replayed:
         with torch.cuda.stream(side), _tensor_cores():
             run(self.calls)
         ours.wait_stream(side)
-        self._warm = True
+        self.warm = True
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import archive

@@ -35,6 +35,7 @@ SETTINGS = {
     "indicators": Setting(int, "Treat entries with whole bounds at most this far apart as categories too.", 0, 256),
     "scale_rewards": Setting(bool, "Divide rewards by the running size of their discounted sum."),
     "noise_hold": Setting(int, "Steps for which training keeps an action's random draw, to explore further.", 1),
+    "random_moves": Setting(float, "In self-play, the share of training moves that are made at random.", 0, 1),
     "train_limit": Setting(int, "Cut training episodes at this many steps; 0 leaves the env's limit, as scoring does."),
     "switch_every": Setting(
         int, "In a mixed batch, move every row on to the next env after so many steps; 0 never does."
@@ -114,6 +115,7 @@ class PPOConfig(Config):
     indicators: int | None = None
     scale_rewards: bool | None = None
     noise_hold: int | None = None
+    random_moves: float | None = None
     train_limit: int | None = None
     switch_every: int | None = None
     team: str | None = None
@@ -128,6 +130,7 @@ class PPOConfig(Config):
         **{
             "indicators": 0,
             "noise_hold": 1,
+            "random_moves": 0.0,
             "train_limit": 0,
             "switch_every": 0,
             "team": LEARNER,
@@ -163,7 +166,7 @@ class DQNConfig(Config):
     algorithm = "dqn"
     usual: ClassVar[Mapping[str, Any]] = {
         **{"steps": 2_000_000, "num_envs": 64, "horizon": 1, "updates": 1, "batch_size": 256, "capacity": 500_000},
-        **{"warmup": 10_000, "hidden": 64, "learning_rate": 1e-3, "gamma": 0.99, "n_step": 3, "target_every": 100},
+        **{"warmup": 10_000, "hidden": 64, "learning_rate": 1e-3, "gamma": 0.99, "n_step": 3, "target_every": 250},
         **{"exploration": 0.2, "final_epsilon": 0.05, "prioritized": False, "max_grad_norm": 10.0, "seed": 0},
         **{"scale_observations": True, "indicators": 0, "episodes": 16_384},
     }

@@ -17,7 +17,10 @@ _PPO: dict[str, dict[str, Any]] = {
         **{"steps": 12_000_000, "num_envs": 512, "gamma": 0.998, "gae_lambda": 0.8, "learning_rate": 5e-3},
         **{"entropy_weight": 0.005, "indicators": 2, "train_limit": 200, "episodes": 4096},
     },
-    "connect_four": {**_SELF_PLAY, "steps": 20_000_000, "hidden": 128, "entropy_weight": 0.05, "learning_rate": 2e-3},
+    "connect_four": {  # Without random moves, self-play narrows to a few lines and loses to play that leaves them.
+        **{**_SELF_PLAY, "steps": 24_000_000, "hidden": 128, "minibatches": 16, "learning_rate": 2e-3},
+        **{"gamma": 0.97, "gae_lambda": 0.7, "entropy_weight": 0.03, "random_moves": 0.25},
+    },
     "leduc": {**_SELF_PLAY, "scale_rewards": True, "gae_lambda": 1.0, "entropy_weight": 0.1},
     "weiss": {**_SELF_PLAY, "steps": 4_000_000, "num_envs": 256, "scale_observations": True, "episodes": 4096},
     "atari": {
@@ -25,7 +28,7 @@ _PPO: dict[str, dict[str, Any]] = {
         **{"learning_rate": 2.5e-4, "gae_lambda": 0.95, "clip": 0.1, "entropy_weight": 0.01, "scale_rewards": False},
         "episodes": 16,
     },
-    "mixed": {"steps": 24_000_000, "hidden": 128, "epochs": 1, "learning_rate": 2e-3, "gamma": 0.98},
+    "mixed": {"steps": 24_000_000, "hidden": 128, "learning_rate": 2e-3, "gamma": 0.98},
 }
 _DQN: dict[str, dict[str, Any]] = {
     "atari": {

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulacrum.archive import load_exactly
+from simulacrum.compare import each
 from simulacrum.env import Env
 from simulacrum.kernels import policy as kernels
 from simulacrum.learn import loop
@@ -15,11 +17,10 @@ from simulacrum.learn.agents import Agent
 from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import DQNConfig
 from simulacrum.learn.engines import engine_for
-from simulacrum.learn.learner import Learner, load_exactly
+from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Actor, Policy
-from simulacrum.learn.rollout import each
 from simulacrum.learn.task import Task
 from simulacrum.learn.world import World
 from simulacrum.replay import ReplayBuffer

@@ -88,7 +88,7 @@ class Native(Engine):
         self._pack()
 
     def predictor(self, inputs: Tensor, rows: Tensor | None, out: Tensor) -> Call:
-        return self._bind("predict", len(out), len(out), inputs, self._or_all(rows, len(out)), out)
+        return self._bind("predict", len(out), 1, inputs, self._or_all(rows, len(out)), out)
 
     def trainer(
         self, inputs: Tensor, rows: Tensor | None, out: Tensor, slopes: Tensor, gradient: Tensor
@@ -99,7 +99,7 @@ class Native(Engine):
         kept, partial = self._kept(tiles * shape.kept_size), self._kept(parts, shape.gradient_size)
         span = torch.tensor([n, -(-tiles // parts) * mlp.TILE])
         dense = gradient if self.network.embedding is None else torch.empty_like(self.joined)
-        sum_parts = self._bind("backward", parts, 2 * n, kept, slopes, span, partial)
+        sum_parts = self._bind("backward", parts, 2 * n // parts, kept, slopes, span, partial)
         unpack = training.unpack_gradient.bind(shape.gradient_size, partial, self.sources, dense, parts=parts)
 
         def backward() -> None:
@@ -110,12 +110,13 @@ class Native(Engine):
                     joined = torch.cat([x.view(-1) for x in self.network.dense()])
                 _flat_gradient(joined, dense, self._parameters, gradient)
 
-        return self._bind("forward", n, n, inputs, self._or_all(rows, n), out, kept), backward
+        return self._bind("forward", n, 1, inputs, self._or_all(rows, n), out, kept), backward
 
     def _bind(self, name: str, items: int, passes: int, *tensors: Tensor) -> Call:
+        """Each item is so many passes of one row through the network."""
         assert all(x.is_contiguous() for x in tensors)
-        library = mlp.library(self.network.sizes, self.machine, name)
-        return library.bind(name, items, passes * self.shape.operations // 2, [self.packed, *tensors])
+        compiled = mlp.compiled(self.network.sizes, self.machine, name)
+        return compiled.bind(items, self.packed, *tensors, operations=passes * self.shape.operations // 2)
 
     def _or_all(self, rows: Tensor | None, n: int) -> Tensor:
         if rows is None and len(self._counting) < n:

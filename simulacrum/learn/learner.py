@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from simulacrum.archive import load_exactly
 from simulacrum.env import Env
 from simulacrum.factory import check_room
 from simulacrum.learn.optimizer import Adam
@@ -87,15 +88,3 @@ class Learner(ABC):
 
     def _by_row(self) -> dict[str, Tensor]:
         return {"episode": self.rollout.stats.running.T, **self.by_row()}
-
-
-def load_exactly(targets: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
-    """All or none."""
-    for name, target in targets.items():
-        if name not in state or (state[name].shape, state[name].dtype) != (target.shape, target.dtype):
-            found = f"is {state[name].dtype}{list(state[name].shape)}" if name in state else "is missing"
-            raise ValueError(
-                f"the checkpoint does not fit: {name} {found}, and should be {target.dtype}{list(target.shape)}"
-            )
-    for name, target in targets.items():
-        target.copy_(state[name])

@@ -16,6 +16,7 @@ from gymnasium.vector import VectorEnv
 from simulacrum.episodes import Summary
 from simulacrum.errors import BadAction
 from simulacrum.factory import make, resolve_device
+from simulacrum.kernels import simd
 from simulacrum.learn import checkpoints, evaluation
 from simulacrum.learn.checkpoints import Checkpoint
 from simulacrum.learn.config import Config
@@ -75,8 +76,8 @@ def train(
         else:
             config = config.filled(defaults_for(config.algorithm, env, options))
         rows, first_row = world.share(config.num_envs), options.pop("first_row", 0)  # type: ignore[attr-defined]
-        limit = {"max_steps": steps} if (steps := getattr(config, "train_limit", 0)) else {}
-        batch = make(env, len(rows), first_row=first_row + rows.start, **options | limit)
+        limit: dict[str, Any] = {"max_steps": steps} if (steps := getattr(config, "train_limit", 0)) else {}
+        batch = make(env, len(rows), first_row=first_row + rows.start, **{**options, **limit})
         with closing(batch):
             run = _Run(algorithm(batch, config, world), options, world, before_round)
             run.begin(saved, run_dir, resume)
@@ -126,14 +127,14 @@ class _Run:
         learner, burst = self.learner, 1
         total, first, started = learner.rounds * learner.steps_in_a_round, learner.steps, time.perf_counter()
         speed, earlier = self.folder.last_speed_and_seconds() if self.folder else (math.nan, 0.0)
-        with _deferred_signals(self.saving) as signals, self._closing():
+        with _deferred_signals(self.saving) as signals, self._closing(), simd.threads.governed() as governed:
             while learner.steps < total:
                 before = time.perf_counter()
                 with self._watching_for_divergence():
                     for _ in range(burst := min(burst, (total - learner.steps) // learner.steps_in_a_round)):
                         if self.before_round:
                             self.before_round(learner.env, learner.steps)
-                        learner.advance()
+                        governed(learner.advance)
                     learner.env.check()
                 if not learner.optimizer.healthy():
                     raise self._diverged()

@@ -16,7 +16,8 @@ def _initialised(layer: nn.Linear | nn.Conv2d, gain: float, generator: torch.Gen
     layer = layer.to_empty(device="cpu")
     nn.init.orthogonal_(layer.weight, gain, generator)
     assert layer.bias is not None
-    nn.init.zeros_(layer.bias)
+    # With no bias, every hidden unit would be shut at the mean input, and could not learn what to do there.
+    nn.init.normal_(layer.bias, 0, 0.1 * (gain > 1), generator)
     return layer
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulacrum.dynamo import uncompiled
 from simulacrum.kernels import policy as kernels
 from simulacrum.kernels import training
 from simulacrum.learn.calls import Call, run
@@ -52,6 +53,7 @@ class Policy(nn.Module):
         """Start its draws again."""
         self._seed, self._batch = seed, None
 
+    @uncompiled
     def forward(self, obs: Any, info: Mapping[str, Any] | None = None) -> Tensor:
         first = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
         if not isinstance(first, Tensor):

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulacrum.archive import load_exactly
+from simulacrum.compare import each
+from simulacrum.dynamo import uncompiled
 from simulacrum.env import Env
-from simulacrum.kernels import policy as slopes
+from simulacrum.kernels import policy as kernels
 from simulacrum.kernels import returns, training
 from simulacrum.learn import loop
 from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import LEARNER, PPOConfig
 from simulacrum.learn.engines import engine_for
-from simulacrum.learn.learner import Learner, load_exactly
+from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Actor, Policy, network_for
-from simulacrum.learn.rollout import each
 from simulacrum.learn.scaling import Scaler
 from simulacrum.learn.task import Task
 from simulacrum.learn.world import World
@@ -40,6 +42,7 @@ def train(
     return loop.train(PPO, env, config or PPOConfig(), report, **options)
 
 
+@uncompiled
 def advantages(
     reward: Tensor, value: Tensor, final_value: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, lam: float
 ) -> Tensor:
@@ -79,6 +82,8 @@ class PPO(Learner):
             raise ValueError(f"minibatches is {config.minibatches}, more than a rollout's num_envs * horizon samples")
         if config.switch_every and not (task.envs and env.savable):
             raise ValueError("switch_every is for a mixed batch of our own envs")
+        if config.random_moves and not (task.turn_based and len(task.layout.choices) == 1):
+            raise ValueError("random_moves is for a turn-based game with one discrete action")
         self.policy, self.team = self.new_policy(task, config, self.generator).to(device), team_of(task, config)
         self.key = seeded_streams(config.seed, 2, torch.zeros(1, dtype=torch.int64, device=device))
         self.groups = groups = [_Group(self, number) for number in range(len(self.policy.groups))]
@@ -146,8 +151,7 @@ class PPO(Learner):
     def _acting(self, t: int) -> list[Call]:
         seen, actions, lineup = self.rollout.at(t), self.rollout.actions[t], self.lineup
         calls: list[Call] = [lambda: actions.copy_(lineup(seen["obs"], seen))] if lineup else []
-        hold = self.config.noise_hold
-        return calls + [call for group in self.groups for call in group.actor.acting(t, seen["obs"], seen, hold=hold)]
+        return calls + [call for group in self.groups for call in group.acting(t, seen)]
 
     def _updating(self, groups: list["_Group"]) -> list[Call]:
         config = self.config
@@ -175,7 +179,8 @@ class _Group(nn.Module):
         self.advantage_scaler = Scaler(len(task.envs), 1, remember=False)
         self.to(ppo.env.device)
         self.engine = engine_for(self.critic)
-        self.actor = actor = Actor(ppo.policy, number, rollout.actions, config.seed, ppo.rows.start)
+        chosen = rollout.actions.clone() if config.random_moves else rollout.actions
+        self.actor = actor = Actor(ppo.policy, number, chosen, config.seed, ppo.rows.start)
 
         steps, floats = config.horizon, actor.log_prob.new_zeros
         self.inputs = (rollout.seen["obs"] if task.image else actor.features).flatten(0, 1)
@@ -187,7 +192,19 @@ class _Group(nn.Module):
         self.shuffle = training.shuffle.bind(len(order), order, self.key, steps=steps, rows=actor.rows)
         self.minibatches = order.tensor_split(config.minibatches)
         self.scratch = [floats((2, len(self.minibatches[0]), width)) for width in (task.layout.width, task.values)]
+        # The steps that the critic learns from, and those in which the actor's choice was played.
+        self.real = rollout.results["valid"].flatten() if ppo.env.interface.has_idle_steps else None
+        self.played = torch.ones_like(order, dtype=torch.bool) if config.random_moves else self.real
         self.constants = {"steps": steps, "seats": task.agents, "gamma": config.gamma}
+
+    def acting(self, t: int, seen: dict[str, Any]) -> list[Call]:
+        actor, task = self.actor, self.task
+        calls = actor.acting(t, seen["obs"], seen, hold=self.config.noise_hold)
+        if self.config.random_moves and self.played is not None:
+            tensors = actor.choices[t].view(-1), self.rollout.actions[t].view(-1), self.played.view(-1, actor.rows)[t]
+            constants = {"size": task.layout.width, "lowest": int(task.lowest[0]), "chance": self.config.random_moves}
+            calls.append(kernels.slip.bind(actor.rows, actor.streams, seen.get("legal_mask"), *tensors, **constants))
+        return calls
 
     def measuring_returns(self) -> list[Call]:
         if not self.config.scale_rewards:
@@ -258,7 +275,6 @@ class _Group(nn.Module):
         task, config, actor, rows = self.task, self.config, self.actor, self.minibatches[part]
         head, values = (pair[:, : len(rows)] for pair in self.scratch)
         masks = self.rollout.seen["legal_mask"] if task.masked and actor.masks is None else actor.masks
-        valid = self.rollout.results["valid"].flatten() if self.rollout.env.interface.has_idle_steps else None
         tensors = (
             *(
                 None if masks is None else masks.view(-1, sum(task.layout.choices)),
@@ -266,18 +282,18 @@ class _Group(nn.Module):
                 actor.lowest,
                 actor.scales,
             ),
-            *(*actor.drawn(), actor.log_prob.flatten(), valid, self.advantages.flatten(0, 1)),
+            *(*actor.drawn(), actor.log_prob.flatten(), self.played, self.advantages.flatten(0, 1)),
             *(self.advantage_scaler.centre, self.advantage_scaler.scale),
         )
         constants = {"layout": task.layout, "clip": config.clip, "entropy_weight": config.entropy_weight}
         act, act_back = actor.engine.trainer(self.inputs, rows, head[0], head[1], of_actor)
         judge, judge_back = self.engine.trainer(self.inputs, rows, values[0], values[1], of_critic)
         return [
-            *(act, slopes.policy_slopes.bind(len(rows), *head, rows, *tensors, **constants), act_back),
+            *(act, kernels.policy_slopes.bind(len(rows), *head, rows, *tensors, **constants), act_back),
             *(
                 judge,
-                slopes.value_slopes.bind(
-                    len(rows), *values, rows, self.targets.flatten(0, 1), valid, width=task.values
+                kernels.value_slopes.bind(
+                    len(rows), *values, rows, self.targets.flatten(0, 1), self.real, width=task.values
                 ),
                 judge_back,
             ),

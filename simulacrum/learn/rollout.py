@@ -6,17 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from simulacrum.compare import leaves
+from simulacrum.compare import each, leaves
 from simulacrum.env import Env
 from simulacrum.episodes import EpisodeStats
 from simulacrum.learn.calls import Call
 
 _READ = ("final_obs", "final_player", "final_env_id", "valid")  # The entries of `info` that learners use.
-
-
-def each(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """Applied to a tensor, or to those in a dict."""
-    return {key: each(part, change) for key, part in value.items()} if isinstance(value, Mapping) else change(value)
 
 
 class Rollout:

@@ -93,8 +93,8 @@ class Task:
 
 def _marks(space: Space, agents: int, widest: int) -> Tensor:
     marks = []
-    if isinstance(space, spaces.Discrete) and space.n <= _MOST_CATEGORIES:
-        marks = [(0, int(space.start) + value) for value in range(space.n)]
+    if isinstance(space, spaces.Discrete) and int(space.n) <= _MOST_CATEGORIES:
+        marks = [(0, int(space.start) + value) for value in range(int(space.n))]
     elif isinstance(space, spaces.Box) and widest:
         for column, (low, high) in enumerate(
             zip(*(x.reshape(agents, -1)[0].tolist() for x in (space.low, space.high)), strict=True)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from simulacrum import archive, rng
+from simulacrum.compare import each
+from simulacrum.dynamo import uncompiled
 from simulacrum.factory import check_room, resolve_device
 from simulacrum.interface import Spec
 from simulacrum.kernels import replay
@@ -103,6 +105,7 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self._added, self._capacity)
 
+    @uncompiled
     def add(
         self,
         obs: Any,
@@ -122,14 +125,17 @@ class ReplayBuffer:
         """
         given = [reward, terminated, truncated, obs, next_obs, action]
         try:
-            usual = self._usual == [(x.shape, x.dtype, x.is_contiguous(), x.device) for x in given]
+            usual = self._usual == [(x.shape, x.dtype, x.is_contiguous(), x.is_cpu or x.device) for x in given]
         except AttributeError:
             usual = False
         if not usual or more or streams is not None:
             fields = dict(zip(("reward", "terminated", "truncated", "obs", "next_obs", "action"), given, strict=True))
             with torch.inference_mode(False):
                 given, streams = self._checked(fields | more, streams)
-        if not (n := given[0].shape[0]):
+            n = len(given[0])
+        else:
+            n = self._usual[0][0][0]
+        if not n:
             return
         if n > self._capacity:
             self._added += n - self._capacity
@@ -144,9 +150,9 @@ class ReplayBuffer:
                 self._count(replay.END, self._added)
                 raise
         if self._linked and streams is not None:
-            self._adder(True)(n, self._counters, streams, *self._links, *given, *self._stored)
+            self._adder(numbered=True)(n, *given, streams)
         else:
-            self._add(n, self._counters, *self._links, *given, *self._stored)
+            self._add(n, *given)
         self._added += n
         if self._priorities:
             self._priorities.admit(n)
@@ -160,12 +166,10 @@ class ReplayBuffer:
             fields["env_id"] = info["final_env_id"]
         if "valid" in info:  # From an outside engine, which runs on the host anyway.
             rows = info["valid"].nonzero()[:, 0]
-            fields = {
-                k: {n: p[rows] for n, p in x.items()} if isinstance(x, Mapping) else x[rows] for k, x in fields.items()
-            }
-            fields["streams"] = rows
+            fields = each(fields, lambda x: x[rows]) | {"streams": rows}
         self.add(**fields)
 
+    @uncompiled
     def sample(self, n: int) -> Transitions:
         """`n` independent draws. Nothing returned is overwritten while you hold it."""
         n = n if type(n) is int and n > 0 else whole_number(n, "the number of samples", 1)
@@ -189,8 +193,9 @@ class ReplayBuffer:
         results[0].copy_(slots), results[1].fill_(1)
         return self._gathered(len(slots), results, self._gatherer(draw=False))
 
+    @uncompiled
     def update_priorities(self, indices: Tensor, errors: Tensor, *, check: bool = True) -> None:
-        """Report the errors of sampled transitions; their signs are ignored. Without `check`, a GPU is not waited for."""
+        """Report sampled transitions' errors, of either sign. Without `check`, a GPU is not waited for."""
         if not self._priorities:
             raise ValueError("this buffer draws uniformly: make it with prioritized=True")
         errors = torch.as_tensor(errors).detach().to(self._device)
@@ -243,7 +248,9 @@ class ReplayBuffer:
                 )
                 buffer._widen(len(tensors["latest"]))
                 if buffer._frames:
-                    buffer._frames.load({k.removeprefix("frames."): x for k, x in tensors.items()})
+                    buffer._frames.load(
+                        {k.removeprefix("frames."): x for k, x in tensors.items() if k.startswith("frames.")}
+                    )
             buffer._added, buffer._draws, buffer._updates = header["counts"]
             buffer._count(replay.END, buffer._added)
             for name, target in buffer.state()[1].items():
@@ -284,7 +291,7 @@ class ReplayBuffer:
             self._widen(count)
         given = [flat[name] for name in self._specs]
         if list(self._specs)[3:] == ["obs", "next_obs", "action"] and numbers is None:
-            self._usual = [(x.shape, x.dtype, True, x.device) for x in given]
+            self._usual = [(x.shape, x.dtype, True, x.is_cpu or x.device) for x in given]
         return given, numbers
 
     def _allocate(self, specs: dict[str, Spec]) -> None:
@@ -295,9 +302,9 @@ class ReplayBuffer:
             frames = FrameStore(specs["obs"], self._capacity, self._counters)
             stored["obs"] = stored["next_obs"] = Spec((frames.stack,), torch.int64)
         self._table = Table(stored, self._capacity, self._device)
-        self._specs, self._frames, self._stored = specs, frames, list(self._table.fields.values())
+        self._specs, self._frames = specs, frames
         self._following = self._counters.new_empty(self._capacity * self._linked)
-        self._latest, self._links = self._counters.new_empty(0), []
+        self._latest = self._counters.new_empty(0)
         self._results = dict(stored)
         if self._linked and stored["reward"].dtype != torch.float64:
             self._results["reward"] = stored["reward"]._replace(dtype=torch.float32)
@@ -306,44 +313,34 @@ class ReplayBuffer:
         self._source = functools.lru_cache(4)(
             functools.partial(_source_of, self._results, specs if frames else None, self._device)
         )
-        self._add, self._sample = self._adder(False), self._gatherer(draw=not self._priorities)
+        self._add, self._sample = self._adder(numbered=False), self._gatherer(draw=not self._priorities)
 
     def _widen(self, streams: int) -> None:
         self._latest = torch.cat([self._latest, self._latest.new_full((streams - self._streams,), -1)])
-        self._streams, self._links = streams, [self._latest, self._following] * self._linked
+        self._streams, self._add = streams, self._adder(numbered=False)
         if self._frames:
             self._frames.widen(streams)
 
     def _adder(self, numbered: bool) -> Any:
         table, numbers = self._table, self._counters
-        tensors = (
-            numbers if numbered else None,
-            *[numbers if self._linked else None] * 2,
-            *table.models(),
-            *self._stored,
-        )
-        return replay.add.prepare(
-            numbers, *tensors, columns=table.columns, capacity=self._capacity, block=table.rows_in_a_block
-        )
+        links, constants = [self._latest, self._following], {"columns": table.columns, "block": table.rows_in_a_block}
+        fixed = numbers, *(links if self._linked else [None, None]), *table.fields.values()
+        built = replay.add.prepare(*fixed, *table.models(), *[numbers] * numbered, capacity=self._capacity, **constants)
+        return built.given(*[x for x in fixed if x is not None])
 
     def _gatherer(self, draw: bool) -> Any:
         table, numbers, floats = self._table, self._counters, self._counters.float()
-        tensors = (
-            numbers if self._linked else None,
-            numbers,
-            floats,
-            floats,
-            *self._stored,
-            *table.models(self._results),
-        )
+        fixed = numbers, self._following if self._linked else None, *table.fields.values()
         constants = {
             "steps": self._settings["n_step"],
             "gamma": self._settings["gamma"],
             "block": table.rows_in_a_block,
         }
-        return replay.gather.prepare(
-            numbers, *tensors, columns=table.columns, capacity=self._capacity, draw=draw, **constants
+        results = numbers, floats, floats, *table.models(self._results)
+        built = replay.gather.prepare(
+            *fixed, *results, columns=table.columns, capacity=self._capacity, draw=draw, **constants
         )
+        return built.given(*[x for x in fixed if x is not None])
 
     def _fresh(self, n: int) -> list[Tensor]:
         if torch.is_inference_mode_enabled():  # Inference tensors could not feed a backward pass.
@@ -352,12 +349,10 @@ class ReplayBuffer:
         return self._source(n).take()
 
     def _gathered(self, n: int, results: list[Tensor], gather: Any) -> Transitions:
-        fields = results[3 : len(self._names)]
-        gather(n, self._counters, *self._links[1:], *results[:3], *self._stored, *fields)
+        gather(n, *results[: len(self._names)])
         if self._frames:
-            for at, frames in zip((6, 7), results[-2:], strict=True):
-                self._frames.fetch(results[at], frames)
-                results[at] = frames
+            self._frames.fetch(results[6:8], results[-2:])
+            results[6:8] = results[-2:]
         batch = Transitions(**dict(zip(self._names, results, strict=False)))
         for name in [name for name in self._names if "." in name] if self._nested else ():
             field, _, key = name.partition(".")

@@ -1,4 +1,4 @@
-"""Keeps each image of a frame stack once. Frames are shared only where they are equal, so any input comes back exact."""
+"""Keeps each image of a frame stack once. Only equal frames are shared, so any input comes back exact."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from simulacrum.factory import check_room
 from simulacrum.interface import Spec
 from simulacrum.kernels import replay
+from simulacrum.replay.host import zeroed
 
 _SPARE = 0.04  # For the extra frames that episodes start with. The pool grows if that is too little.
 _ADDS_A_GPU_MAY_LAG = 8
@@ -40,10 +41,10 @@ class FrameStore:
         """The serials of both stacks."""
         n, shapes = len(obs), {"stack": self.stack, "size": self.size}
         if n not in self._plans:
-            plan, ends, serials = (self.counters.new_empty(x) for x in ((n, 2 * self.stack), n, (2, n, self.stack)))
+            plan, ends, both = (self.counters.new_empty(x) for x in ((n, 2 * self.stack), n, (2, n, self.stack)))
             tensors = ends[-1:], self.counters, self.record, self.room, self.floors
             count = replay.count_frames.bind(1, *tensors, capacity=self.capacity)
-            self._plans = {n: (plan, ends, count, self.record[: replay.FRAMES + 1], ends[-1:], *serials)}
+            self._plans = {n: (plan, ends, count, self.record[: replay.FRAMES + 1], ends[-1:], *both)}
         plan, ends, count, total, added, *serials = self._plans[n]
         given = obs, next_obs, streams, self.latest
         replay.match_frames(n, *given, self.pool, self.record, self.room, plan, ends, **shapes)
@@ -55,9 +56,10 @@ class FrameStore:
         total.add_(added)
         return serials[0], serials[1]
 
-    def fetch(self, serials: Tensor, out: Tensor) -> None:
+    def fetch(self, serials: list[Tensor], stacks: list[Tensor]) -> None:
+        """For obs and next_obs."""
         replay.fetch_frames(
-            serials.numel(), serials.view(-1), self.pool, self.room, out.view(-1, self.size), size=self.size
+            serials[0].numel(), self.pool, self.room, *serials, *stacks, size=self.size, stack=self.stack
         )
 
     def state(self) -> dict[str, Tensor]:
@@ -102,4 +104,4 @@ class FrameStore:
 
     def _new_pool(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         check_room(length * self.size * dtype.itemsize, device, f"a frame store of {length:,} frames")
-        return torch.empty((length, self.size), dtype=dtype, device=device)
+        return zeroed(length, self.size * dtype.itemsize, device).view(dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 from simulacrum.factory import check_room
 from simulacrum.interface import Spec
 from simulacrum.kernels import replay
+from simulacrum.replay.host import zeroed
 
 FIRST = ("reward", "terminated", "truncated")
 OWN_NAMES = ("indices", "weights", "discount")
@@ -35,9 +36,8 @@ def flattened(fields: Mapping[str, Any], device: torch.device) -> dict[str, Tens
     rows = next(iter(flat.values())).shape[:1]
     for name, tensor in flat.items():
         if not tensor.dim() or tensor.shape[:1] != rows:
-            raise ValueError(
-                f"every field must have the same number of rows: reward is {list(flat['reward'].shape)}, and {name} {list(tensor.shape)}"
-            )
+            found = f"the reward's are {list(rows)}, and {name} is {list(tensor.shape)}"
+            raise ValueError(f"every field must have the same number of rows: {found}")
     return flat
 
 
@@ -48,9 +48,8 @@ def check_specs(specs: Mapping[str, Spec], linked: bool) -> None:
         for side in ("obs", "next_obs")
     )
     if obs != next_obs:
-        raise ValueError(
-            f"next_obs must be like obs, {', '.join(map(str, obs.values()))}; got {', '.join(map(str, next_obs.values()))}"
-        )
+        wanted, found = (", ".join(map(str, side.values())) for side in (obs, next_obs))
+        raise ValueError(f"next_obs must be like obs, {wanted}; got {found}")
     for name in FIRST:
         if name not in specs:
             raise TypeError(f"{name} must be a tensor, not a dict")
@@ -66,7 +65,7 @@ class Table:
         widest = max(spec.dtype.itemsize for spec in specs.values())
         self.record_bytes = -(-end // widest) * widest
         check_room(capacity * self.record_bytes, device, f"a capacity of {capacity:,}")
-        self.records = torch.empty((capacity, self.record_bytes), dtype=torch.uint8, device=device)
+        self.records = zeroed(capacity, self.record_bytes, device)
         self.specs = dict(specs)
         self.fields = {
             name: self.records[:, starts[name] :][:, : spec.nbytes].view(spec.dtype) for name, spec in specs.items()

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from simulacrum import rng
 from simulacrum.actions import as_literal

@@ -1,5 +1,7 @@
 """Games as users write them. Those in USER_GAMES were written from the docs alone, and are fused unchanged."""
 
+from simulacrum.envs.forager import Forager
+
 from .keys_and_doors import KeysAndDoors
 from .lander import Lander
 from .merge import Merge
@@ -7,3 +9,7 @@ from .snake import Snake
 from .tag import Tag
 
 USER_GAMES = (KeysAndDoors, Lander, Merge, Snake, Tag)
+
+
+class GeneratedForager(Forager):
+    """A subclass has no hand-written kernel."""

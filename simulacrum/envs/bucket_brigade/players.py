@@ -1,7 +1,7 @@
 """The scripted players. Each goes from bool[N, H] fires to every agent's action, int64[N, agents, 3]."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -36,7 +36,8 @@ def dispatch(fires: Tensor, agents: int, seeds: Tensor) -> Tensor:
     )
 
 
-class Archetype(NamedTuple):
+@dataclass(frozen=True)
+class Archetype:
     work: float
     laziness: float
     loyalty: float

@@ -1,12 +1,10 @@
-"""Every speed target, as two calls to time in turns. The gates, the GPU check and the performance page share them."""
+"""Stepping envs."""
 
 import importlib
 import importlib.util
 import itertools
-import os
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,62 +12,21 @@ import torch
 import simulacrum
 from simulacrum import timing
 from simulacrum.compare import first_difference, leaves
-from simulacrum.envs.forager import Forager
-from simulacrum.factory import resolve_device
 from simulacrum.timing import Call
+from tests.games import GeneratedForager
 from tests.games.coins import Coins
 
-from .rivals import cartpole
+from ..rivals import boards, cartpole
+from .base import Comparison, Pair, Unavailable, each, need, stepper
 
-Pair = tuple[Call, Call]
 _CHECKED_BATCHES = 7  # Of 13 steps each: past the step limit.
-
-
-class Unavailable(Exception):
-    """The GPU, the cores or the rival that a comparison needs."""
-
-
-class Comparison(NamedTuple):
-    name: str  # It starts with the env's, so that `pytest --benchmark -k NAME` selects it.
-    at_least: float
-    build: Callable[[int, torch.device], Pair]
-    n: int
-    device: str = "cpu"
-    threads: int = 1
-
-    def calls(self, n: int | None = None, device: str | None = None) -> Pair:
-        """It leaves torch set to this comparison's threads."""
-        if (device or self.device) == "cuda" and not torch.cuda.is_available():
-            raise Unavailable("there is no GPU")
-        if self.threads > (os.cpu_count() or 1):
-            raise Unavailable(f"it needs {self.threads} cores")
-        torch.set_num_threads(self.threads)
-        return self.build(n or self.n, resolve_device(device or self.device))
-
-    def measure(self, n: int | None = None, device: str | None = None, rounds: int = 15) -> dict[str, Any]:
-        ours, baseline = self.calls(n, device)
-        times = timing.race({"ours": ours, "baseline": baseline}, resolve_device(device or self.device), rounds)
-        return {"ratio": timing.speedup(times["ours"], times["baseline"])._asdict()}
-
-
-class GeneratedForager(Forager):
-    """A subclass has no hand-written kernel."""
-
-
-def _need(package: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise Unavailable(f'{package} is not installed: pip install ".[rivals]"')
-
-
-def stepper(env: Any, n: int, device: torch.device, into_buffers: bool = False, **options: Any) -> Call:
-    return timing.stepper(simulacrum.make(env, n, device=device, **options), into_buffers)
 
 
 def forager_rival(tool: str, n: int, device: torch.device) -> tuple[Call, int]:
     """A call, and the steps that it makes. The rival is first seen to give our five outputs, bit for bit."""
     scan = tool == "jax-scan"
     module, package = {"numba": ("numba", "numba"), "compile": ("compile", "torch")}.get(tool, ("jax", "jax"))
-    _need(package)
+    need(package)
     rules = importlib.import_module(f"perf.rivals.forager_{module}")
     if module == "jax" and device.type == "cuda" and rules.jax.default_backend() != "gpu":
         raise Unavailable("this JAX has no GPU support")
@@ -97,8 +54,19 @@ def _against_rival(tool: str, n: int, device: torch.device) -> Pair:
 
 
 def _against_library(package: str, n: int, device: torch.device) -> Pair:
-    _need(package)
+    need(package)
     return stepper("cartpole", n, device), timing.settled(getattr(cartpole, f"in_{package}")(n), device)
+
+
+def _against_pgx(name: str, n: int, device: torch.device) -> Pair:
+    need("pgx")
+    return stepper(name, n, device), timing.settled(boards.in_pgx(name, n), device)
+
+
+def _against_filling(n: int, device: torch.device) -> Pair:
+    env = simulacrum.make("bucket_brigade", n)
+    outputs = leaves(env.buffers().step).values()
+    return timing.stepper(env), lambda: [x.fill_(1) for x in outputs]
 
 
 def _against_torch(env: Any, n: int, device: torch.device) -> Pair:
@@ -144,40 +112,38 @@ def _generated_against_hand_written(n: int, device: torch.device) -> Pair:
     return stepper(GeneratedForager, n, device, backend="triton"), stepper("forager", n, device, backend="triton")
 
 
-def _each(name: str, at_least: float, build: Any, sizes: tuple[int, ...], device: str = "cpu", threads: int = 1) -> Any:
-    where = "-gpu" if device == "cuda" else ""
-    return [Comparison(f"{name}{where}-{n}", at_least, build, n, device, threads) for n in sizes]
-
-
 CPU_SIZES, GPU_SIZES = (8192, 65536), (4096, 2**20)
 COMPARISONS: list[Comparison] = [
-    *_each("forager-vs-numba", 2, partial(_against_rival, "numba"), CPU_SIZES),
-    *_each("forager-vs-jax-jit", 10, partial(_against_rival, "jax-jit"), CPU_SIZES),
-    *_each("forager-vs-jax-scan", 10, partial(_against_rival, "jax-scan"), CPU_SIZES),
-    *_each("forager-vs-torch-compile", 80, partial(_against_rival, "compile"), CPU_SIZES),
-    *_each("forager-vs-torch-backend", 120, partial(_against_torch, "forager"), (8192,)),
-    *_each("forager-vs-copy", 0.4, partial(_against_copy, "forager"), (2**22,)),
-    *_each("forager-two-threads-vs-one", 1.6, _against_one_thread, (262144,), threads=2),
-    *_each("forager-two-threads-vs-one", 0.95, _against_one_thread, (64, 2048, 6144), threads=2),
-    *_each("forager-vs-allocating-outputs", 1 / 2, _against_allocation, (1, 64)),
-    *_each("forager-with-out-vs-bare-call", 1 / 3, _against_bare_call, (1, 64)),
-    *_each("cartpole-vs-gymnasium", 8, partial(_against_library, "gymnasium"), (8192,)),
-    *_each("cartpole-vs-gymnax", 8, partial(_against_library, "gymnax"), (8192,)),
-    *_each("cartpole-vs-envpool", 8, partial(_against_library, "envpool"), (8192,)),
+    *each("forager-vs-numba", 2, partial(_against_rival, "numba"), CPU_SIZES),
+    *each("forager-vs-jax-jit", 10, partial(_against_rival, "jax-jit"), CPU_SIZES),
+    *each("forager-vs-jax-scan", 10, partial(_against_rival, "jax-scan"), CPU_SIZES),
+    *each("forager-vs-torch-compile", 80, partial(_against_rival, "compile"), CPU_SIZES),
+    *each("forager-vs-torch-backend", 120, partial(_against_torch, "forager"), (8192,)),
+    *each("forager-vs-copy", 0.4, partial(_against_copy, "forager"), (2**22,)),
+    *each("forager-two-threads-vs-one", 1.6, _against_one_thread, (262144,), threads=2),
+    *each("forager-two-threads-vs-one", 0.95, _against_one_thread, (64, 2048, 6144), threads=2),
+    *each("forager-vs-allocating-outputs", 1 / 2, _against_allocation, (1, 64)),
+    *each("forager-with-out-vs-bare-call", 1 / 3, _against_bare_call, (1, 64)),
+    *each("cartpole-vs-gymnasium", 8, partial(_against_library, "gymnasium"), (8192,)),
+    *each("cartpole-vs-gymnax", 8, partial(_against_library, "gymnax"), (8192,)),
+    *each("cartpole-vs-envpool", 8, partial(_against_library, "envpool"), (8192,)),
     *(
         x
         for env in ("pendulum", "mountain_car", "acrobot")
-        for x in _each(f"{env}-vs-torch-backend", 10, partial(_against_torch, env), (8192,))
+        for x in each(f"{env}-vs-torch-backend", 10, partial(_against_torch, env), (8192,))
     ),
-    *_each(
+    *each(
         "coins-vs-torch-backend",
         10,
         partial(_against_torch, Coins),
         (1024, 8192),
     ),
-    *_each("forager-vs-copy", 0.8, partial(_against_copy, "forager"), (2**24,), "cuda"),
-    *_each("forager-generated-vs-hand-written", 0.8, _generated_against_hand_written, (2**24,), "cuda"),
-    *_each("forager-vs-torch-compile", 2, partial(_against_rival, "compile"), GPU_SIZES, "cuda"),
-    *_each("forager-vs-jax-jit", 2, partial(_against_rival, "jax-jit"), GPU_SIZES, "cuda"),
-    *_each("forager-vs-jax-scan", 2, partial(_against_rival, "jax-scan"), GPU_SIZES, "cuda"),
+    *each("bucket_brigade-vs-filling-outputs", 0.15, _against_filling, (4096,)),
+    *(x for env in boards.NAMES for x in each(f"{env}-vs-pgx", 3, partial(_against_pgx, env), (8192,))),
+    *each("bucket_brigade-vs-copy", 0.7, partial(_against_copy, "bucket_brigade"), (2**20,), "cuda"),
+    *each("forager-vs-copy", 0.8, partial(_against_copy, "forager"), (2**24,), "cuda"),
+    *each("forager-generated-vs-hand-written", 0.8, _generated_against_hand_written, (2**24,), "cuda"),
+    *each("forager-vs-torch-compile", 2, partial(_against_rival, "compile"), GPU_SIZES, "cuda"),
+    *each("forager-vs-jax-jit", 2, partial(_against_rival, "jax-jit"), GPU_SIZES, "cuda"),
+    *each("forager-vs-jax-scan", 2, partial(_against_rival, "jax-scan"), GPU_SIZES, "cuda"),
 ]
