@@ -1,4 +1,4 @@
-"""Every feature through every interface, at four batch sizes and untuned settings: `python -m perf.interfaces [WORD]`."""
+"""Every feature at four batch sizes and untuned settings: `python -m perf.interfaces [WORD]`."""
 
 import functools
 import sys
@@ -15,6 +15,8 @@ from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.ppo import PPO
 from simulacrum.learn.task import Task
 from simulacrum.timing import Call
+
+from . import clients
 
 SIZES = (1, 100, 10_000, 1_000_000)
 ENVS: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -92,6 +94,7 @@ on(
     prioritized_3_step_add=partial(_replay, False, prioritized=True, n_step=3),
     prioritized_3_step_sample=partial(_replay, True, prioritized=True, n_step=3),
 )
+FEATURES |= {f"cartpole: {name} client": build for name, build in clients.CLIENTS.items()}
 on("forager", **_STEPPING)
 on("brigade", **_STEPPING, **_STATE, firefighters=lambda env: partial(env.scripted_actions, "firefighter"))
 on(

@@ -1,4 +1,4 @@
-"""Measures everything on the performance page and writes it again: `python -m perf.report`.
+"""Measures the sections of the performance page and writes them again: `python -m perf.report [SECTION ...]`.
 
 It needs the `rivals` extra and a quiet machine. GPU rows come from `perf/gpu-check.json`, if that exists.
 """
@@ -24,13 +24,14 @@ from simulacrum.game import CPU
 from tests.games import USER_GAMES
 from tests.games.coins import Coins
 
+from . import interfaces, training
 from .comparisons import COMPARISONS, Unavailable
 from .comparisons.base import stepper
 from .comparisons.envs import forager_rival
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
-START, END = "<!-- measured: begin -->\n", "<!-- measured: end -->\n"
+END = "<!-- end -->\n"
 SIZES = [4**power for power in range(11)]
 RIVALS = {"Numba": "numba", "JAX, scan": "jax-scan", "JAX, jit": "jax-jit"}
 NOT_MEASURED = "not yet measured"
@@ -54,21 +55,30 @@ def seconds(call: timing.Call) -> float:
 
 def target_rows(gpu: dict[str, Any]) -> Iterable[list[str]]:
     for comparison in COMPARISONS:
-        print(comparison.name, flush=True)
         try:
             ratio = (
-                gpu.get(f"speed: {comparison.name}", {}) if comparison.device == "cuda" else comparison.measure()
+                gpu.get(f"speed: {comparison.name}", {})
+                if comparison.device == "cuda"
+                else comparison.measure(rounds=7 if "ppo" in comparison.name else 15)
             ).get("ratio")
         except Unavailable:
             ratio = None
         measured = f"**{ratio['median']:.3g}** ({ratio['low']:.3g} to {ratio['high']:.3g})" if ratio else NOT_MEASURED
+        print(comparison.name, measured, flush=True)
         yield [f"`{comparison.name}`", f"{comparison.at_least:.3g}", measured]
 
 
-def latency_rows(gpu: dict[str, Any]) -> Iterable[list[str]]:
+def gpu_rows(gpu: dict[str, Any]) -> Iterable[list[str]]:
     figures = gpu.get("speed: forager", {}).get("by_num_envs", {}).get("4096", {})
     for name, most in (("step", 25), ("step with out", 10), ("step in a graph", 4)):
-        yield [name, f"{most} µs", f"{figures[name]['microseconds']:.1f} µs" if name in figures else NOT_MEASURED]
+        took = f"{figures[name]['microseconds']:.1f} µs" if name in figures else NOT_MEASURED
+        yield [f"forager's {name}, 4,096 instances", f"{most} µs", took]
+    speed = gpu.get("speed: training forager", {}).get("steps_per_second")
+    yield [
+        "training forager with the berries in view, to 7.5",
+        "100 M steps/s",
+        f"{rate(speed)} steps/s" if speed else NOT_MEASURED,
+    ]
 
 
 def game_rows() -> Iterable[list[str]]:
@@ -136,33 +146,58 @@ def plot(path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
+def gpu_results() -> dict[str, Any]:
     saved = HERE / "gpu-check.json"
-    report: Any = json.loads(saved.read_bytes()) if saved.exists() else {"checks": [], "rehearsal": True}
-    gpu = {} if report["rehearsal"] else {check["check"]: check for check in report["checks"]}
-    libraries = ", ".join(
-        f"{name} {version(name)}" for name in ("torch", "llvmlite", "numba", "jax", "gymnax", "gymnasium", "envpool")
+    report: Any = json.loads(saved.read_bytes()) if saved.exists() else {"rehearsal": True}
+    return {} if report["rehearsal"] else {"hardware": report["hardware"], **{x["check"]: x for x in report["checks"]}}
+
+
+def setup() -> str:
+    names = "torch llvmlite numba jax gymnax pgx gymnasium envpool stable-baselines3 torchrl pettingzoo"
+    libraries = ", ".join(f"{name} {version(name)}" for name in names.split())
+    return f"CPU: {timing.hardware(CPU)}. GPU: {gpu_results().get('hardware', 'none yet')}. Libraries: {libraries}.\n"
+
+
+def picture() -> str:
+    plot(PAGE.with_suffix(".png"))
+    return "![Steps per second against batch size](performance.png)\n"
+
+
+def start_up() -> str:
+    cold, warm = first_step_seconds()
+    return (
+        f"From `import simulacrum` to forager's first step: {cold:.1f} s cold, {warm:.1f} s with the kernel cached.\n"
     )
-    hardware, (cold, warm) = timing.hardware(CPU), first_step_seconds()
+
+
+def learning() -> str:
+    runs = table(("`simulacrum train`", "Target", "Mean return, by seed", "Seconds", "Steps/s"), training.rows())
+    return (
+        runs
+        + "\n"
+        + table(("PPO on cartpole", "Seconds to 475, by seed", "Seconds to start"), training.seconds_to_475())
+    )
+
+
+SECTIONS: dict[str, Callable[[], str]] = {
+    "setup": setup,
+    "picture": picture,
+    "gates": lambda: table(("Gate", "Target", "Measured ratio (quartiles)"), target_rows(gpu_results())),
+    "gpu": lambda: table(("On a GPU", "Target", "Measured"), gpu_rows(gpu_results())),
+    "games": lambda: table(("Game", "Instances", "Steps/s", "Times its torch rules", "Bytes a step"), game_rows()),
+    "start-up": start_up,
+    "training": learning,
+    "features": lambda: table(("Microseconds a call", *(f"{n:,}" for n in interfaces.SIZES)), interfaces.rows()),
+}
+
+
+def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache  # The page shows untuned defaults.
-        targets, games = list(target_rows(gpu)), list(game_rows())
-        plot(PAGE.with_suffix(".png"))
-    sections = [
-        f"CPU: {hardware}. GPU: {report['hardware'] if gpu else 'none yet'}. Libraries: {libraries}.\n",
-        "![Steps per second against batch size](performance.png)\n",
-        "### Gates\n",
-        table(("Gate", "Target", "Measured ratio (quartiles)"), targets),
-        "### Latency on a GPU, 4,096 instances of forager\n",
-        table(("Call", "At most", "Measured"), latency_rows(gpu)),
-        "### Every game, one CPU thread\n",
-        table(("Game", "Instances", "Steps/s", "Times its torch rules", "Bytes a step"), games),
-        "### Start-up\n",
-        f"From `import simulacrum` to forager's first step: {cold:.1f} s cold, {warm:.1f} s with the kernel cached.\n",
-    ]
-    page = PAGE.read_text("utf-8")
-    measured = "\n".join(sections)
-    write_atomically(PAGE, (page[: page.index(START)] + START + measured + page[page.index(END) :]).encode())
+        for name in sys.argv[1:] or SECTIONS:
+            measured, page = SECTIONS[name](), PAGE.read_text("utf-8")
+            start = page.index(mark := f"<!-- measured: {name} -->\n") + len(mark)
+            write_atomically(PAGE, (page[:start] + measured + page[page.index(END, start) :]).encode())
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from simulacrum.clients.ids import register_games as _register_games
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a checkout, kernels/ and reference/ lie beside this package; an install puts them inside it.
 _here = Path(__file__).parent

@@ -104,7 +104,7 @@ class RulesGuide(Guide):
         return table.index_select(0, ids), self._in_pieces(dense, obs).flatten(0, 1).index_select(0, places)
 
     def _in_pieces(self, work: Callable[[Any, slice], Tensor], obs: Any) -> Tensor:
-        """Eager torch is several times slower once its tensors leave the cache. The last piece overlaps the one before."""
+        """Eager torch is several times slower once it leaves the cache. The last piece overlaps the one before."""
         size = self._rules.n
         if size == self.n:
             return work(obs, slice(None))

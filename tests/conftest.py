@@ -20,8 +20,10 @@ from .support import BACKENDS, DEVICE_OF
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Every kernel is built and checked anew, and the user's cache is left alone."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base  # The workers share one.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(base / "cache"))
         yield
 
 

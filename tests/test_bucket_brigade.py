@@ -107,7 +107,9 @@ def test_every_recorded_reset_and_night(vectors, backend):
         by_config[entry["config"], "before" in entry].append(entry)
     for number, config in list(enumerate(recorded["configs"]))[:: 1 if backend == "torch" else EVERY_NTH]:
         resets, cases = by_config[number, False], by_config[number, True]
-        env = make(Recorded, len(resets + cases), backend, num_agents=config["num_agents"], **config["params"])
+        env = make(
+            Recorded, len(resets + cases), backend, max_steps=2**40, num_agents=config["num_agents"], **config["params"]
+        )
         given, first = torch.zeros(env.num_envs, 3, 2, config["params"]["num_houses"]), len(resets)
         for row, reset in enumerate(resets):
             given[row, 0, 0] = torch.tensor(reset["draws"] or 0)

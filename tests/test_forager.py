@@ -1,4 +1,5 @@
 import hashlib
+import os
 
 import numpy as np
 import pytest
@@ -91,6 +92,8 @@ def test_simd_at_each_instruction_set(level, monkeypatch):
 def test_recorded_run(runner, vectors):
     recorded = {name: torch.from_numpy(array) for name, array in np.load(vectors / "forager.npz").items()}
     seeds, actions = recorded["seeds"], list(recorded["actions"])
+    if runner == "triton" and not (torch.cuda.is_available() or os.environ.get("SIMULACRUM_ALL_VECTORS")):
+        actions = actions[:85]  # The interpreter is slow. This is past the step limit.
     if runner == "reference":
         first, steps = reference_run(ForagerReference, seeds, actions)
     else:

@@ -11,6 +11,7 @@ from simulacrum.backends.eager import EagerBackend
 from simulacrum.factory import describe
 
 from .support import assert_same, make, needs_triton
+from .test_board_references import DRAWN_GAME
 
 GAMES = ["connect_four", "leduc"]
 
@@ -105,6 +106,14 @@ def test_metadata_and_context_equal_the_reference(name):
         assert_same(metadata, context[:, : metadata.shape[1]].contiguous())
         env.step(env.sample_actions())
     assert env.describe_action(2) == {"leduc": "raise", "connect_four": "drop in column 2"}[name]
+
+
+def test_a_full_board_is_a_draw():
+    env = make("connect_four", 1, "simd")
+    env.reset(seed=0)
+    steps = [env.step(torch.tensor([int(column)])) for column in DRAWN_GAME]
+    assert [bool(step.terminated) for step in steps] == [False] * 41 + [True]
+    assert_same(steps[-1].reward, torch.zeros(1, 2))
 
 
 def test_scripted_players():

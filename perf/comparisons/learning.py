@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ import simulacrum
 from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.ppo import PPO
 from simulacrum.learn.world import World
-from simulacrum.timing import Call
 
 from ..rivals import ppo as rivals
 from .base import Comparison, Pair, each, need
@@ -28,7 +28,7 @@ for _ in sys.stdin:
 """
 
 
-def our_round(config: Any, device: torch.device, env: Any = "cartpole", **options: Any) -> Call:
+def our_round(config: Any, device: torch.device, env: Any = "cartpole", **options: Any) -> Callable[[], float]:
     learner = PPO(simulacrum.make(env, config.num_envs, device=device, **options), config, World(device))
     learner.start()
 
@@ -39,7 +39,7 @@ def our_round(config: Any, device: torch.device, env: Any = "cartpole", **option
     return round
 
 
-def jax_round(config: Any) -> Call:
+def jax_round(config: Any) -> Callable[[], float]:
     """In a process of its own, since the other JAX rivals hold XLA to one thread and this one gets every core."""
     need("gymnax")
     need("optax")

@@ -12,6 +12,7 @@ from torch import Tensor
 from simulacrum.learn.calls import Call
 
 PATIENCE_SECONDS = 120
+_MOST_RANKS_TO_EXCHANGE = 4  # Between two processes, gloo's all_reduce took three times as long as one exchange.
 
 
 class RankLost(RuntimeError):
@@ -36,7 +37,15 @@ class World:
 
     def summing(self, tensor: Tensor) -> list[Call]:
         """The calls that add a tensor up over the ranks, in place."""
-        return [lambda: self._together(dist.all_reduce, tensor)] * (self.size > 1)
+        if not tensor.is_cpu or self.size > _MOST_RANKS_TO_EXCHANGE:
+            return [lambda: self._together(dist.all_reduce, tensor)] * (self.size > 1)
+        sent, received = tensor.new_empty((2, self.size, *tensor.shape))
+
+        def exchange() -> None:
+            self._together(dist.all_to_all_single, received, sent.copy_(tensor))
+            torch.sum(received, 0, out=tensor)
+
+        return [exchange] * (self.size > 1)
 
     def sum(self, tensor: Tensor) -> Tensor:
         for call in self.summing(tensor):

@@ -123,7 +123,11 @@ class Search:
                     part = (
                         "" if condition.large or number == len(columns) else f" for {number} of {len(columns)} elements"
                     )
-                    missing[str(origins.refusal(f"never {outcome}{part}", condition.line)).replace("\n   ", ":")] = None
+                    found = f"never {outcome}{part}"
+                    where = (
+                        origins.refusal(found, condition.line) if condition.line else f"max_steps is reached: {found}"
+                    )
+                    missing[str(where).replace("\n   ", ":")] = None
         return list(missing)
 
     def _flat(self, state: dict[str, torch.Tensor]) -> Cases:

@@ -1,0 +1,100 @@
+"""What `simulacrum train` reaches with each env's defaults, run as a user would: a new process and an empty cache."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from simulacrum.cli.common import rate
+from simulacrum.game import CPU
+from simulacrum.learn.config import PPOConfig
+from simulacrum.learn.defaults import defaults_for
+
+from .comparisons.learning import jax_round, our_round
+
+_TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+
+
+class Run(NamedTuple):
+    arguments: str
+    target: str
+    seeds: int = 3
+    launcher: tuple[str, ...] = ()
+
+
+RUNS = [
+    Run("cartpole", "475 in 30 s"),
+    Run("cartpole", "475 in 30 s", launcher=_TORCHRUN),
+    Run("pendulum", "-200 in 90 s"),
+    Run("acrobot", "-100 in 90 s"),
+    Run("mountain_car", ""),
+    Run("forager", "0.2 in 45 s"),
+    Run("forager --set see_berries=true", "7.5 in 180 s"),
+    Run("cartpole --algo dqn", "475 in 120 s"),
+    Run("leduc", "", 1),
+    Run("connect_four", "95% from either seat in 180 s", 1),
+    Run("bucket_brigade", "above uniform and free riders in 180 s", 1),
+    Run("cartpole acrobot pendulum forager", "450, -120, -300, 0 in 300 s", 1),
+]
+
+
+def trained(run: Run, seed: int) -> tuple[dict[str, Any], float]:
+    command = [sys.executable, *run.launcher, "-m", "simulacrum", "train", *run.arguments.split(), "--json"]
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "XDG_CACHE_HOME": folder, "PYTHONPATH": str(Path(__file__).parents[1])}
+        started = time.perf_counter()
+        done = subprocess.run(
+            [*command, f"--seed={seed}", "--device=cpu"], cwd=folder, env=environment, capture_output=True, check=True
+        )
+        return json.loads(done.stdout.splitlines()[-1]), time.perf_counter() - started
+
+
+def _number(entry: dict[str, float], error: bool = False) -> str:
+    value = entry["mean_return"]
+    digits = max(0, 2 - math.floor(math.log10(abs(value) or 1)))
+    return f"{value:,.{digits}f}" + f" ± {entry['standard_error']:,.{digits}f}" * error
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    if "envs" in result:
+        return ", ".join(map(_number, result["envs"].values()))
+    if "against" in result:
+        wins = " and ".join(f"{seat['wins']:.1%}" for seat in result["against"]["uniform"])
+        return f"{_number(result)} against uniform play; wins {wins}"
+    others = [f"{name} {_number(x, error=True)}" for name, x in result.get("instead", {}).items()]
+    return "; ".join([_number(result, error=bool(others)), *others])
+
+
+def rows() -> Iterator[list[str]]:
+    for run in RUNS:
+        results, seconds = zip(*(trained(run, seed) for seed in range(run.seeds)), strict=True)
+        span = " to ".join(dict.fromkeys(f"{x:.0f}" for x in (min(seconds), max(seconds))))
+        name = f"`{run.arguments}`" + ", on two processes" * bool(run.launcher)
+        print(
+            row := [name, run.target, ", ".join(map(_outcome, results)), span, rate(results[0]["steps_per_second"])],
+            flush=True,
+        )
+        yield row
+
+
+def seconds_to_475() -> Iterator[list[str]]:
+    """Until the episodes that ended in a round first average 475, from the first round's start. Compiling is apart."""
+    torch.set_num_threads(2)
+    for name, build in (("simulacrum", lambda config: our_round(config, CPU)), ("JAX", jax_round)):
+        firsts, times = [], []
+        for seed in range(3):
+            config = PPOConfig(seed=seed).filled(defaults_for("ppo", "cartpole", {}))
+            started, play = time.perf_counter(), build(config)
+            play()
+            firsts.append(time.perf_counter() - started)
+            reached = any(play() >= 475 for _ in range(config.steps // (config.num_envs * config.horizon)))
+            times.append(f"{time.perf_counter() - started - firsts[-1]:.2f}" if reached else "never")
+        yield [name, ", ".join(times), f"{firsts[0]:.1f}"]
