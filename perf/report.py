@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import simulacrum
-from simulacrum import registry, timing
+from simulacrum import canvas, registry, timing
 from simulacrum.cli.common import rate
 from simulacrum.files import write_atomically
 from simulacrum.game import CPU
@@ -159,8 +159,25 @@ def setup() -> str:
 
 
 def picture() -> str:
+    draw_games(PAGE.with_name("games.png"))
     plot(PAGE.with_suffix(".png"))
     return "![Steps per second against batch size](performance.png)\n"
+
+
+def draw_games(path: Path) -> None:
+    """The README's picture: each game after some random play."""
+    from PIL import Image
+
+    side, sheet = 220, Image.new("RGB", (4 * 240, 2 * 240), canvas.BACKGROUND)
+    for at, name in enumerate(registry.GAMES):
+        fiery: dict[str, Any] = {"prob_house_catches_fire": 0.15} if name == "bucket_brigade" else {}
+        env = simulacrum.make(name, backend="torch", **fiery)
+        env.reset(seed=4)
+        for step in range({"bucket_brigade": 2, "leduc": 2}.get(name, 13)):
+            env.step(env.scripted_actions("raiser" if name == "leduc" else "uniform", seeds=torch.tensor([step])))
+        image = env.picture().image(side, captions=False)
+        sheet.paste(image, (at % 4 * 240 + 10, at // 4 * 240 + (240 - image.height) // 2))
+    sheet.save(path, optimize=True)
 
 
 def start_up() -> str:
