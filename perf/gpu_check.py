@@ -79,7 +79,7 @@ def main() -> int:
     from perf.gpu_checks import all_checks, versions
     from simulacrum.files import write_atomically
 
-    names = [name for name in all_checks() if arguments.only in name]
+    names = [name for name in all_checks(arguments.device == "cpu") if arguments.only in name]
     if not names:
         parser.error(f"no check's name contains {arguments.only!r}")
     try:

@@ -16,9 +16,10 @@ import simulacrum
 from simulacrum import registry, timing
 from simulacrum.autotune import autotune
 from simulacrum.compare import leaves
+from simulacrum.devices import resolve_device
 from simulacrum.env import Env
 from simulacrum.errors import BadAction
-from simulacrum.factory import describe, resolve_device
+from simulacrum.factory import describe
 from tests import random_programs as campaign
 from tests.games import USER_GAMES, GeneratedForager
 from tests.games.coins import Coins
@@ -156,8 +157,8 @@ def speed(rules: Any, sizes: tuple[int, ...], setting: Setting) -> Figures:
     """Each way to step, beside a copy that moves as many bytes."""
     figures = {}
     for n in setting.pick(sizes, (4,)):
-        env = setting.make(rules, n, "triton")
-        contenders = {"step": timing.stepper(env), "step with out": timing.stepper(env, into_buffers=True)}
+        env, other = (setting.make(rules, n, "triton") for _ in range(2))  # Each call follows its own env's mask.
+        contenders = {"step": timing.stepper(other), "step with out": timing.stepper(env, into_buffers=True)}
         contenders["step in a graph"] = timing.captured(contenders["step with out"], env.device, setting.pick(13, 1))
         contenders["copy"] = timing.copier(n * env.bytes_per_step, env.device)
         times = timing.race(contenders, env.device, rounds=setting.pick(7, 1))
@@ -193,9 +194,11 @@ def tuning(setting: Setting) -> Figures:
     return {"winner_over_default": outcome.winner.speedup, "trials": trials}
 
 
-def all_checks() -> dict[str, Callable[[Setting], Figures]]:
-    """In order of importance, since the last may run out of time."""
+def all_checks(rehearsal: bool = False) -> dict[str, Callable[[Setting], Figures]]:
+    """In order of importance, since the last may run out of time. A rehearsal repeats a check for fewer games."""
     games: dict[str, Any] = {"forager, generated": GeneratedForager, **{name: name for name in registry.GAMES}}
+    if rehearsal:
+        games = {name: games[name] for name in ("forager, generated", "forager", "pendulum", "bucket_brigade", "leduc")}
     checks: dict[str, Callable[..., Figures]] = {}
     for name, rules in games.items():
         for backend in ("triton", "torch") if isinstance(rules, str) else ("triton",):
@@ -207,7 +210,7 @@ def all_checks() -> dict[str, Callable[[Setting], Figures]]:
     awkward = {"grid": 3, "berries": 9, "gains": (1e8, 0.1, -1e8, 3e-9), "reward_scale": 1 / 3, "step_limit": 70_000}
     checks["parity: forager with awkward floats"] = partial(parity, "forager", "triton", awkward, large=False)
     checks |= gpu_learning.CHECKS
-    for rules in (FloatEdges, Coins, *USER_GAMES):
+    for rules in (FloatEdges, Coins, *USER_GAMES * (not rehearsal)):
         for backend in ("triton", "torch"):
             checks[f"parity: {rules.__name__} on {backend}"] = partial(parity, rules, backend, {}, large=False)
     for first in (0, 4):
@@ -221,6 +224,6 @@ def all_checks() -> dict[str, Callable[[Setting], Figures]]:
     checks["speed: autotune"] = tuning
     on_gpu = (x._replace(device="cuda", n=2**18) for x in legal.COMPARISONS)
     checks |= {f"speed: {x.name.rpartition('-')[0]}-gpu-{x.n}": partial(target, x) for x in on_gpu}
-    checks |= {f"speed: {name}": partial(speed, name, (2**20,)) for name in list(registry.GAMES)[1:]}
+    checks |= {f"speed: {name}": partial(speed, name, (2**20,)) for name in list(games)[2:]}
     checks["speed: Coins"] = partial(speed, Coins, (2**18,))
     return checks

@@ -8,8 +8,8 @@ import torch
 
 import simulacrum
 from simulacrum.compare import first_difference, leaves
+from simulacrum.devices import resolve_device
 from simulacrum.env import Env
-from simulacrum.factory import resolve_device
 
 Figures = dict[str, Any] | None
 

@@ -19,9 +19,11 @@ from simulacrum.backends.debug import DebugBackend
 from simulacrum.backends.eager import EagerBackend
 from simulacrum.backends.fused import FusedBackend, Fusion, Kernel, Limits, ensure_checked
 from simulacrum.batched import BatchedEnv
+from simulacrum.devices import check_room, resolve_device
 from simulacrum.env import Env
 from simulacrum.errors import FusionError, HiddenState
 from simulacrum.game import Game
+from simulacrum.mixed import mix
 from simulacrum.settings import whole_number
 
 BACKENDS = ("triton", "simd", "torch")
@@ -64,11 +66,9 @@ def make(
     }
     settings |= {"debug": debug, "failures_dir": failures_dir}
     if isinstance(env, list | tuple | dict):
-        from simulacrum.mixed import mix
-
         again = functools.partial(make, env, n, first_row=first_row, **settings, **params)
         with torch.inference_mode(False):
-            return mix(env, n, first_row, functools.partial(make, **settings), again, params)
+            return mix(env, n, first_row, place, functools.partial(make, **settings), again, params)
     if isinstance(env, str) and env in registry.ENGINES:
         if backend != "auto" or action_space is not None or debug:
             raise ValueError(f"{env} runs on its makers' engine, so it takes no backend, action_space or debug")
@@ -113,20 +113,6 @@ def describe(
             takes = ", ".join(sorted(known)) or "none"
             raise TypeError(f"{rules.__name__} has no parameter {unknown[0]!r}; it has: {takes}") from None
         raise
-
-
-def resolve_device(device: Any) -> torch.device:
-    try:
-        place = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N'; got {device!r}") from error
-    if place.type == "cpu":
-        return torch.device("cpu")
-    if place.type != "cuda":
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N'; got {device!r}")
-    if (place.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
-        raise ValueError(f"device {place} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device("cuda", torch.cuda.current_device() if place.index is None else place.index)
 
 
 def why_unavailable(backend: str, device: torch.device) -> str | None:
@@ -196,14 +182,3 @@ def _has_default_device() -> bool:
 def check_memory(game: Game, n: int, device: torch.device) -> None:
     """Refuse at once a batch that cannot fit even with its state packed to nothing."""
     check_room(n * (16 + sum(spec.nbytes for spec in game.outputs)), device, f"num_envs = {n:,}")
-
-
-def check_room(needed: int, device: torch.device, what: str) -> None:
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
-        return
-    if needed > total:
-        raise MemoryError(f"{what} needs at least {needed / 2**30:,.1f} GiB, and {device} has {total / 2**30:,.1f} GiB")

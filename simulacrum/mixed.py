@@ -13,6 +13,7 @@ from simulacrum import rng, snapshot
 from simulacrum.actions import ActionSpec
 from simulacrum.adapters import Adapter, Sizes
 from simulacrum.backends.base import Backend
+from simulacrum.devices import check_room
 from simulacrum.env import Env
 from simulacrum.errors import BadAction
 from simulacrum.guide import Guide
@@ -20,6 +21,7 @@ from simulacrum.interface import Interface, Spec
 from simulacrum.kernels import tokens
 from simulacrum.outputs import as_step
 from simulacrum.rows import row_numbers
+from simulacrum.settings import whole_number
 
 _NUMBER = Spec((), torch.int64)
 _COMMON = ("seeds", "episodes", "t")
@@ -54,7 +56,13 @@ class MixedEnv(Env):
 
 
 def mix(
-    envs: Any, n: int, first_row: int, make: Callable[..., Env], remake: Any, params: Mapping[str, Any]
+    envs: Any,
+    n: int,
+    first_row: int,
+    device: torch.device,
+    make: Callable[..., Env],
+    remake: Any,
+    params: Mapping[str, Any],
 ) -> MixedEnv:
     """Global row r starts in env r mod their number, so that shards equal the whole."""
     params = dict(params)
@@ -69,6 +77,7 @@ def mix(
             raise TypeError(
                 f"a mixed batch takes each env's keywords as a dict, under its name ({', '.join(names)}); got {name!r}"
             )
+    check_room(8 * n * whole_number(sizes.observation, "the observation size", 1), device, f"num_envs = {n:,}")
     ids = (torch.arange(n) + first_row) % len(names)
     members, adapters = [], []
     for at, (name, env) in enumerate(named):
@@ -78,7 +87,7 @@ def mix(
         adapters.append(
             custom.get(name, Adapter)(name, member.single_observation_space, member.single_action_space, sizes)
         )
-    backend = MixedBackend(_interface(members, adapters), [x._backend for x in members], ids.to(members[0].device))
+    backend = MixedBackend(_interface(members, adapters), [x._backend for x in members], ids.to(device))
     return MixedEnv(backend, first_row, remake, next(filter(None, (x._hidden_state for x in members)), None))
 
 

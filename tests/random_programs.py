@@ -16,8 +16,9 @@ from simulacrum import BatchedEnv, rng
 from simulacrum.actions import ActionSpec
 from simulacrum.backends.fused import FusedBackend, Fusion
 from simulacrum.backends.simd import SimdKernel
+from simulacrum.devices import resolve_device
 from simulacrum.env import Env
-from simulacrum.factory import describe, resolve_device
+from simulacrum.factory import describe
 from simulacrum.fuser.ir import dtype_interval
 from simulacrum.fuser.ranges import cells_of
 from simulacrum.kernels import simd

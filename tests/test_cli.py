@@ -113,8 +113,6 @@ def test_watch(in_tmp):
         team,
         "--set",
         "max_steps=3",
-        "--train-limit",
-        0,
     )
     assert sorted(path.name for path in (in_tmp / trained["run_dir"]).iterdir()) == [
         "checkpoint.safetensors",

@@ -47,7 +47,7 @@ def allowed(most: int) -> int:
 
 @contextmanager
 def governed() -> Iterator[Callable[[Callable[[], object]], None]]:
-    """Gives a way to run rounds of equal work, on one thread for as long as that is quicker.
+    """Gives a way to run rounds of equal work. Inside this, kernels keep to one thread while that makes those quicker.
 
     OpenMP's threads spin while they wait for each other, so where another program has taken a core, two can be thirty
     times slower than one. Our kernels give the same bits on any number.
@@ -59,14 +59,15 @@ def governed() -> Iterator[Callable[[Callable[[], object]], None]]:
     def run(work: Callable[[], object]) -> None:
         global _crowded
         nonlocal next_trial, rounds
-        started, alone = time.perf_counter(), 0 < recent[True] < recent[False]
+        started = time.perf_counter()
         trial = rounds > 2 and started > next_trial
-        _crowded = alone != trial
+        _crowded ^= trial
         work()
         took, rounds = time.perf_counter() - started, rounds + 1
         recent[_crowded] = took if trial or rounds < 3 else 0.7 * recent[_crowded] + 0.3 * took
         if trial:
             next_trial = started + _ROUNDS_BETWEEN_TRIALS * took
+        _crowded = 0 < recent[True] < recent[False]
 
     try:
         yield run

@@ -9,7 +9,7 @@ import torch
 
 import simulacrum
 from simulacrum import timing
-from simulacrum.factory import resolve_device
+from simulacrum.devices import resolve_device
 from simulacrum.timing import Call
 
 Pair = tuple[Call, Call]

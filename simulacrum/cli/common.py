@@ -61,7 +61,7 @@ def chosen_device(device: str | None, by_rank: bool = False) -> Any:
     """Under torchrun, each process of a machine takes the GPU of its own number."""
     import torch
 
-    from simulacrum.factory import resolve_device
+    from simulacrum.devices import resolve_device
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     return resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if by_rank and device == "cuda" else device)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from simulacrum.backends.base import by_row
 from simulacrum.clients.torchrl_layout import FLAGS, Layout
+from simulacrum.devices import resolve_device
 from simulacrum.extras import optional
-from simulacrum.factory import make, resolve_device
+from simulacrum.factory import make
 
 if TYPE_CHECKING:
     from torchrl.envs import EnvBase

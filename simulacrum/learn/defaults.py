@@ -28,9 +28,18 @@ _PPO: dict[str, dict[str, Any]] = {
         **{"learning_rate": 2.5e-4, "gae_lambda": 0.95, "clip": 0.1, "entropy_weight": 0.01, "scale_rewards": False},
         "episodes": 16,
     },
+    "gymnasium": {
+        "steps": 1_000_000,
+        "num_envs": 64,
+        "horizon": 64,
+        "epochs": 4,
+        "learning_rate": 1e-3,
+        "episodes": 4096,
+    },
     "mixed": {"steps": 24_000_000, "hidden": 128, "learning_rate": 2e-3, "gamma": 0.98},
 }
 _DQN: dict[str, dict[str, Any]] = {
+    "gymnasium": {"steps": 1_000_000, "episodes": 4096},
     "atari": {
         **{"steps": 10_000_000, "num_envs": 16, "batch_size": 64, "capacity": 100_000, "warmup": 20_000, "hidden": 256},
         **{"learning_rate": 2.5e-4, "target_every": 500, "exploration": 0.1, "final_epsilon": 0.01, "episodes": 16},
@@ -39,6 +48,19 @@ _DQN: dict[str, dict[str, Any]] = {
 
 
 def defaults_for(algorithm: str, env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    name = "mixed" if isinstance(env, list | tuple | dict) else env if isinstance(env, str) else ""
+    name = (
+        "mixed"
+        if isinstance(env, list | tuple | dict)
+        else env
+        if isinstance(env, str)
+        else "gymnasium" * hasattr(env, "num_envs")
+    )
     name += " in view" if name == "forager" and options.get("see_berries") else ""
-    return {"ppo": _PPO, "dqn": _DQN}[algorithm].get(name, {})
+    found = {"ppo": _PPO, "dqn": _DQN}[algorithm].get(name, {})
+    # A shorter limit of the user's own is not lengthened, except where long episodes are the point.
+    shorter = (
+        name != "mountain_car"
+        and isinstance(limit := options.get("max_steps"), int)
+        and limit < found.get("train_limit", 0)
+    )
+    return found | {"train_limit": 0} if shorter else found

@@ -5,6 +5,7 @@ import time
 from typing import Any, NamedTuple
 
 import torch
+from gymnasium.vector import VectorEnv
 
 from simulacrum.env import Env
 from simulacrum.episodes import Summary
@@ -40,8 +41,11 @@ def evaluate(
     members = len(game.adapters) or 1
     episodes = -(-config.episodes // world.size)
     most = min(_MOST_ROWS, _MOST_BYTES // sum(spec.nbytes for spec in game.outputs))
-    # An outside engine may be the user's own object, and is slow at any size.
-    env = make(name, members * max(1, min(episodes, most)), **options) if trained_on.savable else trained_on
+    rows = members * max(1, min(episodes, most)) if game.fields else trained_on.num_envs
+    # The user's own vector env cannot be made again.
+    env = (
+        trained_on if any(isinstance(x, VectorEnv) for x in (name, *options.values())) else make(name, rows, **options)
+    )
     policy = next(player for player in players if isinstance(player, Policy))
 
     def played(lineup: list[Any], count: int = episodes) -> Score:
@@ -67,6 +71,8 @@ def evaluate(
         return Evaluation(Estimate.of(returns), len(returns), details)
     finally:
         policy.seed(0)
+        if env is not trained_on:
+            env.close()
 
 
 def _described(estimate: Estimate) -> dict[str, float]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from simulacrum.archive import load_exactly
+from simulacrum.devices import check_room
 from simulacrum.env import Env
-from simulacrum.factory import check_room
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.rollout import Rollout

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium.vector import VectorEnv
 
+from simulacrum.devices import resolve_device
 from simulacrum.episodes import Summary
 from simulacrum.errors import BadAction
-from simulacrum.factory import make, resolve_device
+from simulacrum.factory import make
 from simulacrum.kernels import simd
 from simulacrum.learn import checkpoints, evaluation
 from simulacrum.learn.checkpoints import Checkpoint
@@ -78,10 +79,10 @@ def train(
         rows, first_row = world.share(config.num_envs), options.pop("first_row", 0)  # type: ignore[attr-defined]
         limit: dict[str, Any] = {"max_steps": steps} if (steps := getattr(config, "train_limit", 0)) else {}
         batch = make(env, len(rows), first_row=first_row + rows.start, **{**options, **limit})
-        with closing(batch):
-            run = _Run(algorithm(batch, config, world), options, world, before_round)
-            run.begin(saved, run_dir, resume)
-            speed = run.to_the_end(report, evaluation.Monitor(env, options, run.learner))
+        with closing(batch), simd.threads.governed() as governed:
+            with closing(_Run(algorithm(batch, config, world), options, world, before_round)) as run:
+                run.begin(saved, run_dir, resume)
+                speed = run.to_the_end(report, evaluation.Monitor(env, options, run.learner), governed)
             policy, players, steps, folder = run.learner.policy, run.learner.players(), run.learner.steps, run.folder
             del run
             gc.collect()  # The CUDA graphs must go before the process group does.
@@ -122,12 +123,14 @@ class _Run:
         self.saving = bool(self.world.from_leader(open_folder))
         self._save()
 
-    def to_the_end(self, report: Callable[[Progress], None] | None, monitor: evaluation.Monitor) -> float:
+    def to_the_end(
+        self, report: Callable[[Progress], None] | None, monitor: evaluation.Monitor, governed: Any
+    ) -> float:
         """Returns the steps per second. Between reports the host reads nothing from the device."""
         learner, burst = self.learner, 1
         total, first, started = learner.rounds * learner.steps_in_a_round, learner.steps, time.perf_counter()
         speed, earlier = self.folder.last_speed_and_seconds() if self.folder else (math.nan, 0.0)
-        with _deferred_signals(self.saving) as signals, self._closing(), simd.threads.governed() as governed:
+        with _deferred_signals(self.saving) as signals:
             while learner.steps < total:
                 before = time.perf_counter()
                 with self._watching_for_divergence():
@@ -192,13 +195,9 @@ class _Run:
                 raise
             raise self._diverged() from error
 
-    @contextmanager
-    def _closing(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self.folder:
-                self.folder.close()
+    def close(self) -> None:
+        if self.folder:
+            self.folder.close()
 
 
 @contextmanager

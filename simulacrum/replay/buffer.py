@@ -11,8 +11,8 @@ from torch import Tensor
 
 from simulacrum import archive, rng
 from simulacrum.compare import each
+from simulacrum.devices import check_room, resolve_device
 from simulacrum.dynamo import uncompiled
-from simulacrum.factory import check_room, resolve_device
 from simulacrum.interface import Spec
 from simulacrum.kernels import replay
 from simulacrum.outputs import output_source
@@ -25,7 +25,6 @@ from simulacrum.rows import row_numbers
 from simulacrum.settings import flag, real_number, whole_number
 
 FORMAT = archive.Format("replay buffer", 1)
-_MOST_STREAMS = 2**31
 
 
 class Transitions(SimpleNamespace):
@@ -121,7 +120,7 @@ class ReplayBuffer:
         """Store [N, ...] fields over the oldest. At an episode's end, `next_obs` is `info["final_obs"]`.
 
         Other keywords are stored too; over n steps, those named `next_...` come from the last. Row i follows row i of
-        the batch before, unless `streams` gives each row's number. If a batch is refused, nothing changes.
+        the batch before, unless `streams` numbers the rows, below the capacity. A refused batch changes nothing.
         """
         given = [reward, terminated, truncated, obs, next_obs, action]
         try:
@@ -280,7 +279,7 @@ class ReplayBuffer:
             )
         numbers, count = None, n
         if streams is not None and self._streamed:
-            numbers = row_numbers(streams, _MOST_STREAMS, torch.device("cpu"), distinct=True)
+            numbers = row_numbers(streams, self._capacity, torch.device("cpu"), distinct=True)
             if len(numbers) != n:
                 raise ValueError(f"streams must have a number for each of the {n} rows, got {len(numbers)}")
             numbers, count = numbers.to(self._device).contiguous(), int(numbers.max()) + 1 if n else 0

@@ -31,7 +31,9 @@ class Priorities:
 
     def update(self, slots: Tensor, errors: Tensor) -> None:
         kept, calls = self._planned("update", len(slots))
-        replay.set_masses(len(slots), kept.copy_(slots), errors, self.masses, alpha=self.alpha)
+        replay.set_masses(
+            len(slots), torch.clamp(slots, 0, self.capacity - 1, out=kept), errors, self.masses, alpha=self.alpha
+        )
         for call in calls:
             call()
 

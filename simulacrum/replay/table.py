@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum.factory import check_room
+from simulacrum.devices import check_room
 from simulacrum.interface import Spec
 from simulacrum.kernels import replay
 from simulacrum.replay.host import zeroed

@@ -13,9 +13,10 @@ from simulacrum import rng
 from simulacrum.actions import as_literal
 from simulacrum.backends.fused import Fusion
 from simulacrum.compare import first_difference
+from simulacrum.devices import resolve_device
 from simulacrum.env import Env
 from simulacrum.errors import FusionError, HiddenState, InvariantViolation, KernelMismatch, RowsInteract
-from simulacrum.factory import available_backends, describe, make, resolve_device
+from simulacrum.factory import available_backends, describe, make
 from simulacrum.game import CPU
 from simulacrum.settings import whole_number
 from simulacrum.validation import search
