@@ -3,13 +3,17 @@
 from simulacrum import math as exact
 from simulacrum.primitives import top_bits
 
-from .lanes import Array, Lanes, kernel
+from .lanes import Array, Lane, Lanes, kernel
 
 INDICATOR = 4.0  # They are seldom on, and would otherwise be lost among standardised inputs.
 BETAS = (0.9, 0.999)
 EPSILON = 1e-5
 # Places in Adam's float64 record.
 RATE, UPDATES_IN_ALL, UPDATES, FIRST_DECAY, SECOND_DECAY, RATE_NOW = range(6)
+
+
+def _seen(row: Lane, sharing: int) -> Lane:
+    return row if sharing == 1 else row // sharing
 
 
 @kernel()
@@ -23,37 +27,49 @@ def encode(
     features: Array,
     *,
     width: int,
+    sharing: int,
     one_hot: range,
     limit: float,
 ) -> None:
-    """Standardises rows of `obs` by their env's statistics, and puts that env's number in the `one_hot` columns."""
+    """Standardises rows of `obs`, each seen by `sharing` agents. The `one_hot` columns get the env, or the agent."""
     row = sources[k.row] if sources else k.row
     env = envs[row] if envs else k.lift(0)
     for j in k.range(width):
-        x = (obs[row, j] - centre[env, j]).to("f32") * scale[env, j]
+        x = (obs[_seen(row, sharing), j] - centre[env, j]).to("f32") * scale[env, j]
         features[k.row, j] = k.clamp(x, -limit, limit)
     for j in k.range(len(one_hot)):
-        features[k.row, one_hot.start + j] = env == j
+        features[k.row, one_hot.start + j] = (env if envs else row % len(one_hot)) == j
 
 
 @kernel()
-def indicate(k: Lanes, obs: Array, sources: Array | None, marks: Array, features: Array, *, count: int) -> None:
+def indicate(
+    k: Lanes, obs: Array, sources: Array | None, marks: Array, features: Array, *, count: int, sharing: int
+) -> None:
     """Each mark is a column and a value. Its feature is `INDICATOR` at that value, and zero from one away."""
-    row = sources[k.row] if sources else k.row
+    row = _seen(sources[k.row] if sources else k.row, sharing)
     for j in k.range(count):
         features[k.row, j] = INDICATOR * k.maximum(1.0 - abs((obs[row, marks[j, 0]] - marks[j, 1]).to("f32")), 0.0)
 
 
 @kernel()
 def moments(
-    k: Lanes, x: Array, rows: Array, envs: Array | None, sums: Array, *, count: int, groups: int, width: int
+    k: Lanes,
+    x: Array,
+    rows: Array,
+    envs: Array | None,
+    sums: Array,
+    *,
+    count: int,
+    groups: int,
+    width: int,
+    sharing: int,
 ) -> None:
     """Writes float64 [chunks, 3, groups, width]: the number, sum and sum of squares of each `count` of the `rows`."""
     chunk, group, column = k.row // (groups * width), k.row // width % groups, k.row % width
     totals = [k.variable(0.0, "f64") for _ in range(3)]
     for i in k.range(count):
         row = rows[chunk * count + i]
-        value = x[row, column].to("f64")
+        value = x[_seen(row, sharing), column].to("f64")
         counted = (value - value == 0.0) & (envs[row] == group if envs else True)
         for total, term in zip(totals, (k.lift(1.0, "f64"), value, value * value), strict=True):
             total.value += k.where(counted, term, 0.0)

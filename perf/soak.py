@@ -4,10 +4,9 @@ Memory must stay flat, the invariants must hold, and sampled rows must equal the
 """
 
 import argparse
-import resource
-import subprocess
-import sys
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,15 +21,13 @@ from simulacrum.runner import optional_hook
 
 _ROWS_FOLLOWED = 3
 _INSPECTIONS = 10
-_MOST_GROWTH = 1.05
+_MOST_GROWTH = 0.05
 
 
-def _peak_bytes(device: torch.device) -> int:
-    return (
-        torch.cuda.max_memory_allocated(device)
-        if device.type == "cuda"
-        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    )
+def _bytes_held(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 class _Follower:
@@ -60,7 +57,8 @@ def soak(name: str, steps: int, device: torch.device, n: int) -> str:
     rows = torch.linspace(0, n - 1, _ROWS_FOLLOWED, dtype=torch.float64).long().to(device)
     followers = [_Follower(name, seed, env.max_steps) for seed in env.state_dict()["seeds"][rows].tolist()]
     seeds, fixed = torch.empty(n + 1024, dtype=torch.int64, device=device).random_(), timing.random_actions(env)
-    rules, calls, peaks, started = EagerBackend(game, n, CPU), -(-steps // n), [], time.perf_counter()
+    rules, calls, started = EagerBackend(game, n, CPU), -(-steps // n), time.perf_counter()
+    held = grown = 0  # Counted between inspections, which take memory of their own, and from the first on.
     for call, pick in enumerate(np.random.default_rng(0).integers(1024, size=calls).tolist(), 1):
         actions = (
             simulacrum.legal.sample(info["legal_mask"], seeds[pick:][:n]) if game.masked else fixed[pick % len(fixed)]
@@ -70,15 +68,16 @@ def soak(name: str, steps: int, device: torch.device, n: int) -> str:
         for follower, action, *results, over, cut in zip(followers, *seen, strict=True):
             follower.follow(action if game.actions.continuous else action.tolist(), results[0], results[1], over or cut)
         if call % -(-calls // _INSPECTIONS) == 0 or call == calls:
+            grown += _bytes_held(device) - held if held else 0
             rules.write({key: x.cpu() for key, x in env.state_dict().items() if key in game.fields})
             check_invariants(rules)
-            peaks.append(_peak_bytes(device))
-    if (growth := peaks[-1] / peaks[min(1, len(peaks) - 1)]) > _MOST_GROWTH:
-        raise AssertionError(f"peak memory grew {growth:.2f} times")
+            held = _bytes_held(device)
+    if (growth := grown / held) > _MOST_GROWTH:
+        raise AssertionError(f"memory grew {growth:.1%}")
     episodes = sum(follower.episode for follower in followers)
     return (
-        f"{name}: {calls * n:,} steps on {env.backend} in {time.perf_counter() - started:.0f} s, peak memory grew "
-        f"{growth - 1:.1%}, and {len(followers)} rows equalled the reference over {episodes:,} episodes"
+        f"{name}: {calls * n:,} steps on {env.backend} in {time.perf_counter() - started:.0f} s, memory grew "
+        f"{growth:.1%}, and {len(followers)} rows equalled the reference over {episodes:,} episodes"
     )
 
 
@@ -89,12 +88,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10**9)
     parser.add_argument("--num-envs", type=int, default=2**16 + 3)
     arguments = parser.parse_args()
-    if len(arguments.envs) == 1:
-        print(soak(arguments.envs[0], arguments.steps, arguments.device, arguments.num_envs), flush=True)
-        return
-    for name in arguments.envs:  # A process each, since its peak memory never falls.
-        options = [f"--device={arguments.device}", f"--steps={arguments.steps}", f"--num-envs={arguments.num_envs}"]
-        subprocess.run([sys.executable, "-m", "perf.soak", name, *options], check=True)
+    for name in arguments.envs:
+        print(soak(name, arguments.steps, arguments.device, arguments.num_envs), flush=True)
 
 
 if __name__ == "__main__":

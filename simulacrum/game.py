@@ -92,6 +92,8 @@ class Game(Interface):
         self.check_state(runner.state())
         self.transition = [Spec.of_rows(tensor) for tensor in transition.tensors()]
         self.extras = list(transition.extras)
+        if "player" in situation:
+            self.check_players(situation["player"])
         if rules.observation_space is not None:
             self.observation_space = rules.observation_space
         else:

@@ -90,11 +90,17 @@ class Interface:
 
     @property
     def seats(self) -> int:
-        """Agents act at once if the reward is [N, seats], and actions and observations also lead with that axis."""
+        """Agents act at once if the reward is [N, seats], and the action also leads with that axis."""
         reward = self.transition[0].shape
-        shapes = [tuple(self.actions.shape), *(spec.shape for spec in self.observation.values())]
-        together = len(reward) == 1 and all(shape[:1] == reward for shape in shapes)
-        return reward[0] if together or "player" in self.situation else 1
+        return reward[0] if "player" in self.situation or (len(reward) == 1 and self.actions.shape[:1] == reward) else 1
+
+    def check_players(self, players: Tensor) -> None:
+        """It reads the device."""
+        for seat in players.aminmax():
+            if not 0 <= seat < self.seats:
+                raise ValueError(
+                    f"{self.name}.player_to_move() gave {int(seat)}, but its seats are 0 to {self.seats - 1}"
+                )
 
     def places_of(self, part: int, outputs: int) -> list[int]:
         """Where a part of the view goes among so many outputs: in a step, the observation is also the final one."""

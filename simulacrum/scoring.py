@@ -32,7 +32,9 @@ class Estimate(NamedTuple):
 
     def __str__(self) -> str:
         digits = max(0, 1 - math.floor(math.log10(self.standard_error))) if 0 < self.standard_error < math.inf else 1
-        return f"{self.mean:,.{digits}f} +- {self.standard_error:,.{digits}f}"
+        return f"{self.mean:,.{digits}f}" + f" +- {self.standard_error:,.{digits}f}" * (
+            not math.isnan(self.standard_error)
+        )
 
 
 class Score(NamedTuple):
@@ -79,6 +81,8 @@ class Lineup:
         self._draw = policy.fresh_bits.bind(env.num_envs, self.streams, self._seeds)
 
     def __call__(self, obs: Any, info: dict[str, Any]) -> Tensor:
+        if len(self.players) > 1 and "player" in info and info["player"].is_cpu:
+            self.env.interface.check_players(info["player"])
         actions = self._ask(self.players[0], obs, info)
         for player, seats in zip(self.players[1:], self.seats[1:], strict=True):
             theirs = self._ask(player, obs, info)

@@ -190,7 +190,7 @@ def test_any_dtype_is_read_exactly(dtype, lanes_on):
     x = torch.tensor([[0, 1, 200, -3, 6e-8, -0.0, 0.333, math.inf if dtype.is_floating_point else 7]]).T
     x = (x if dtype.is_floating_point else x.long()).to(lanes_on, dtype)
     out, one = x.new_empty(x.shape, dtype=torch.float32), torch.ones((1, 1), device=lanes_on)
-    training.encode(len(x), x, None, None, 0 * one, one, out, width=1, one_hot=range(0), limit=math.inf)
+    training.encode(len(x), x, None, None, 0 * one, one, out, width=1, sharing=1, one_hot=range(0), limit=math.inf)
     assert_same(out, x.float())
 
 

@@ -51,7 +51,7 @@ class Match(simulacrum.BatchedEnv):
         return {"shown": self.shown}
 
     def scripted_policies(self):
-        return {"fives": lambda obs: torch.full((len(obs), 2), 5)}
+        return {"fives": lambda obs: torch.full((self.n, 2), 5)}
 
 
 def quick(**settings):
@@ -71,6 +71,33 @@ def test_teams(settings, best):
     assert [x["mean_return"] for x in result.details["seats"]] == pytest.approx(best, abs=0.25)
     assert len(result.policy.actors) == 1 + ("shared_policy" in settings)
     assert result.details["instead"]["fives"]["mean_return"] == pytest.approx(4 / 3, abs=0.2)
+
+
+class Contest(Match):
+    """The agents' rewards add up to nothing, and what they see has no agent axis, or only in part."""
+
+    def _step_impl(self, actions):
+        reward, terminated = super()._step_impl(actions)
+        return reward - reward.flip(1), terminated
+
+    def observe(self):
+        both = torch.cat([self.shown, self.t[:, None]], 1)
+        return {"both": both, "own": torch.zeros(self.n, 2, 3)} if self.in_parts else both
+
+
+@pytest.mark.parametrize("parts", [False, True])
+def test_agents_may_share_what_they_see(parts):
+    rules = type("Contest", (Contest,), {"in_parts": parts})
+    policy = ppo.train(rules, quick(), kind="team", backend="torch").policy
+    env = simulacrum.make(rules, 500, kind="team", backend="torch")
+    obs, _ = env.reset(seed=0)
+    assert (policy(obs) - 5 == env.state_dict()["shown"]).float().mean(0).min() > 0.9
+
+
+def test_adding_rewards_up_is_announced():
+    with pytest.warns(UserWarning, match="rewards are added up for one agent"):
+        unlike = spaces.MultiDiscrete([3, 4], start=[5, 5])
+        ppo.train(Match, quick(steps=1), kind="team", backend="torch", action_space=unlike)
 
 
 def test_learns_cartpole_with_its_defaults():

@@ -9,6 +9,7 @@ import simulacrum
 from simulacrum import registry
 from simulacrum.backends.eager import EagerBackend
 from simulacrum.factory import describe
+from simulacrum.learn import ppo
 
 from .support import assert_same, make, needs_triton
 from .test_board_references import DRAWN_GAME
@@ -207,3 +208,14 @@ def test_validate_catches_a_wrong_mask():
 
     with pytest.raises(simulacrum.ValidationError, match="legal_mask"):
         simulacrum.validate(Generous, reference=registry.GAMES["leduc"].reference, only="reference", steps=5)
+
+
+@pytest.mark.parametrize("first", [1, 0])
+def test_a_player_beyond_the_seats_is_named(first):
+    class Miscounted(registry.rules_named("leduc")):
+        def player_to_move(self):
+            return 2 * self.to_move if first == 0 else self.to_move + 2
+
+    for use in (lambda: simulacrum.validate(Miscounted, steps=3), lambda: ppo.train(Miscounted, backend="torch")):
+        with pytest.raises(ValueError, match=r"player_to_move\(\) gave 2, but its seats are 0 to 1"):
+            use()

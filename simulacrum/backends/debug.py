@@ -14,6 +14,7 @@ from simulacrum.compare import first_difference
 from simulacrum.errors import InvariantViolation, KernelMismatch
 from simulacrum.files import write_atomically
 from simulacrum.game import Game
+from simulacrum.outputs import as_view
 from simulacrum.runner import running_rules
 
 
@@ -82,11 +83,12 @@ class DebugBackend(Backend):
         return DebugBackend((self.kernel or self.rules).resized(n), self.failures_dir)
 
     def _run(self, call: str, argument: Tensor, out: Sequence[Tensor]) -> None:
-        if self.kernel is None:
-            getattr(self.rules, call)(argument, out)
-            return
-        expected = [torch.empty_like(tensor) for tensor in out]
+        expected = out if self.kernel is None else [torch.empty_like(tensor) for tensor in out]
         getattr(self.rules, call)(argument, expected)
+        if "player" in self.game.situation:
+            self.game.check_players(as_view(self.game, expected)[1]["player"])
+        if self.kernel is None:
+            return
         getattr(self.kernel, call)(argument, out)
         difference = first_difference(self.game.output_names[: len(out)], out, expected)
         if difference:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,7 +46,8 @@ def watch(
     from simulacrum.learn.loading import load_policy
 
     saved = Checkpoint.read(checkpoint) if checkpoint else None
-    env = make(one_or_mixed(envs), len(envs), **(saved.options if saved else {}) | options)
+    with saved.explaining() if saved else nullcontext():
+        env = make(one_or_mixed(envs), len(envs), **(saved.options if saved else {}) | options)
     policy = load_policy(saved, env) if saved else None
     names = [x.strip() for x in (team or (saved.settings.get("team", LEARNER) if saved else "uniform")).split(",")]
     if policy:

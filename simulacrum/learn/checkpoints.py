@@ -2,7 +2,8 @@
 
 import ast
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,17 @@ class Checkpoint:
             if name not in ("steps", "episodes") and value != getattr(self.config, name):
                 raise ValueError(f"the run has {name} = {getattr(self.config, name)}, and cannot resume with {value}")
         return given.filled(self.settings)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """For making an env with the saved keywords, which the user did not just type."""
+        try:
+            yield
+        except TypeError as error:
+            if self.literals:
+                saved = ", ".join(f"{name}={text}" for name, text in self.literals.items())
+                error.args = (f"{error}. The checkpoint was trained on {self.env}, with {saved}",)
+            raise
 
     def check_env(self, env: Env) -> None:
         if env.name != self.env:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -187,6 +188,10 @@ class DQN(Learner):
     def __init__(self, env: Env, config: Any, world: World) -> None:
         if world.size > 1:
             raise ValueError("DQN runs on one device; PPO can use several")
+        if config.steps <= config.warmup:
+            warnings.warn(
+                f"nothing will be learned: steps is {config.steps:,}, and warmup {config.warmup:,}", stacklevel=2
+            )
         super().__init__(env, config, world)
         self.agent = agent = DQNAgent(env, config)
         self.policy, self.optimizer, rollout = agent.policy, agent.optimizer, self.rollout

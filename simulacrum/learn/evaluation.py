@@ -41,7 +41,7 @@ def evaluate(
     members = len(game.adapters) or 1
     episodes = -(-config.episodes // world.size)
     most = min(_MOST_ROWS, _MOST_BYTES // sum(spec.nbytes for spec in game.outputs))
-    rows = members * max(1, min(episodes, most)) if game.fields else trained_on.num_envs
+    rows = members * max(1, min(episodes, most) if game.fields else min(episodes, trained_on.num_envs))
     # The user's own vector env cannot be made again.
     env = (
         trained_on if any(isinstance(x, VectorEnv) for x in (name, *options.values())) else make(name, rows, **options)

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,7 +78,8 @@ def train(
             config = config.filled(defaults_for(config.algorithm, env, options))
         rows, first_row = world.share(config.num_envs), options.pop("first_row", 0)  # type: ignore[attr-defined]
         limit: dict[str, Any] = {"max_steps": steps} if (steps := getattr(config, "train_limit", 0)) else {}
-        batch = make(env, len(rows), first_row=first_row + rows.start, **{**options, **limit})
+        with saved.explaining() if saved else nullcontext():
+            batch = make(env, len(rows), first_row=first_row + rows.start, **{**options, **limit})
         with closing(batch), simd.threads.governed() as governed:
             with closing(_Run(algorithm(batch, config, world), options, world, before_round)) as run:
                 run.begin(saved, run_dir, resume)

@@ -73,7 +73,7 @@ class Policy(nn.Module):
         """Calls that write a network's inputs, for all agents' rows of `obs` or for the `sources` among them."""
         task, start = self.task, 0
         calls: list[Call] = []
-        for part in task.rows_of(obs):
+        for part, sharing in zip(task.rows_of(obs), task.sharing, strict=True):
             width, limit = part.shape[1], FEATURE_LIMIT if self.scaled else float("inf")
             centre, scale, out = (x[:, start:] for x in (self.scaler.centre, self.scaler.scale, features))
             calls.append(
@@ -86,14 +86,15 @@ class Policy(nn.Module):
                     scale,
                     out,
                     width=width,
-                    one_hot=range(task.features - len(task.envs), task.features),
+                    sharing=sharing,
+                    one_hot=range(task.features - task.one_hot - start, task.features - start),
                     limit=limit,
                 )
             )
             start += width
         if count := len(task.marks):
             tensors = part, sources, task.marks.to(part.device), features[:, start:]
-            calls.append(training.indicate.bind(len(features), *tensors, count=count))
+            calls.append(training.indicate.bind(len(features), *tensors, count=count, sharing=sharing))
         return calls
 
 
@@ -172,7 +173,7 @@ class _Batch:
         self.key, self.task = key, task
         given = dict(obs) if isinstance(obs, Mapping) else {None: obs}
         if {name: x.shape[1:].numel() for name, x in given.items()} != {
-            k: w * task.agents for k, w in task.parts.items()
+            k: w * task.agents // shared for (k, w), shared in zip(task.parts.items(), task.sharing, strict=True)
         }:
             shapes = ", ".join(str(list(x.shape)) for x in given.values())
             raise ValueError(f"obs of shape {shapes} is not a batch of {task.name}'s observations")

@@ -68,7 +68,9 @@ def team_of(task: Task, config: Any) -> list[str]:
     if team == [LEARNER]:
         return team * task.agents
     if task.agents == 1:
-        raise ValueError(f"team is for games in which several agents act at once, and {task.name} is not one")
+        raise ValueError(
+            f"team is for games whose action and reward lead with an agent axis, which {task.name}'s do not"
+        )
     if len(team) != task.agents or LEARNER not in team:
         raise ValueError(f"team must name {task.agents} players, at least one of them {LEARNER!r}; got {config.team!r}")
     return team
@@ -98,7 +100,7 @@ class PPO(Learner):
         rescale = [call for group in groups for call in group.measuring_returns()]
         if self.policy.scaled:
             seen = task.rows_of(each(rollout.seen["obs"], lambda x: x[:-1]))
-            rescale += self.policy.scaler.observer(seen, groups[0].envs, config.horizon, self.key, world)
+            rescale += self.policy.scaler.observer(seen, groups[0].envs, config.horizon, self.key, world, task.sharing)
         self.refresh = [engine.refresh for group in groups for engine in (group.actor.engine, group.engine)]
         self.warm_up = [*collect, *rescale]
         self.collect = Replayed(collect, device, recordable=env.backend == "triton" and not fixed and not task.envs)
@@ -115,6 +117,8 @@ class PPO(Learner):
         """A first rollout only gives the scalers their start, and is not counted."""
         self.rollout.start(*self.env.reset(seed=self.config.seed))
         run(self.warm_up)
+        if self.task.turn_based:
+            self.env.interface.check_players(self.rollout.seen["player"])
 
     def advance(self) -> None:
         every, env = self.config.switch_every, self.env

@@ -107,7 +107,7 @@ def _logged(path: Path, steps: int) -> list[dict[str, float]]:
         rows = [{name: float(row[name] or "nan") for name in (*_COLUMNS, *row)} for row in whole]
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
-            f"{path} is no longer the log that the run wrote ({error!r}); move it away to go on"
+            f"{path} is no longer comma-separated numbers under the run's own header; move it away to go on"
         ) from error
     return [row for row in rows if row["steps"] <= steps]
 

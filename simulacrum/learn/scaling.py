@@ -1,5 +1,6 @@
 """Running means and spreads, kept on the device and apart for each env of a mixed batch."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -28,19 +29,41 @@ class Scaler(nn.Module):
         self.register_buffer("centre", torch.zeros(shape, dtype=torch.float32))
         self.register_buffer("scale", torch.ones(shape, dtype=torch.float32))
 
-    def observer(self, parts: list[Tensor], envs: Tensor | None, steps: int, key: Tensor, world: World) -> list[Call]:
-        """Calls that take in a sample, chosen by `key`, of [steps * rows, ...] parts that lie side by side."""
-        total, groups = len(parts[0]), len(self.scale)
+    def observer(
+        self,
+        parts: list[Tensor],
+        envs: Tensor | None,
+        steps: int,
+        key: Tensor,
+        world: World,
+        sharing: Sequence[int] = (),
+    ) -> list[Call]:
+        """Calls that take in a sample, chosen by `key`, of [steps * rows, ...] parts that lie side by side.
+
+        A part has fewer rows if each stands for several, as `sharing` says.
+        """
+        sharing = sharing or [1] * len(parts)
+        total, groups = len(parts[0]) * sharing[0], len(self.scale)
         count = min(_CHUNK, total)
         chunks = min(_SAMPLE, total) // count
         rows, batch = key.new_empty(chunks * count), torch.empty_like(self.totals)
         sums = batch.new_empty((chunks, *batch.shape))
         calls: list[Call] = [training.shuffle.bind(len(rows), rows, key, steps=steps, rows=total // steps)]
-        for part, columns in zip(parts, sums.split([part.shape[1] for part in parts], -1), strict=True):
+        for part, shared, columns in zip(
+            parts, sharing, sums.split([part.shape[1] for part in parts], -1), strict=True
+        ):
             width = part.shape[1]
             calls.append(
                 training.moments.bind(
-                    chunks * groups * width, part, rows, envs, columns, count=count, groups=groups, width=width
+                    chunks * groups * width,
+                    part,
+                    rows,
+                    envs,
+                    columns,
+                    count=count,
+                    groups=groups,
+                    width=width,
+                    sharing=shared,
                 )
             )
         results = batch.view(3, -1), self.totals.view(3, -1), self.centre.view(-1), self.scale.view(-1)

@@ -1,6 +1,7 @@
 """How an env looks to a learner: who acts, what each agent sees, and how its actions are drawn."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +22,12 @@ _MOST_CATEGORIES = 1000
 @dataclass(frozen=True, eq=False)
 class Task:
     name: str
-    agents: int  # Those that act at once in a row, each with an observation and a reward of its own.
+    agents: int  # Those that act at once in a row, each with a reward of its own.
     terms: int  # In one agent's reward. They are added up, unless they are the seats of a turn-based game.
     turn_based: bool
     masked: bool
     parts: Mapping[str | None, int]  # The width of each part of one agent's observation.
+    sharing: tuple[int, ...]  # For each part, how many agents see one row of it: all, if it has no agent axis.
     image: tuple[int, ...] | None
     actions: ActionSpec
     layout: policy.Layout
@@ -40,7 +42,14 @@ class Task:
         spec, turn_based = game.actions, "player" in game.situation
         agents = 1 if turn_based else game.seats
         if agents > 1 and not all(torch.equal(x, x[:1].expand_as(x)) for x in (spec.low, spec.high)):
-            raise ValueError(f"the agents of {game.name} must all have the same actions, but they have {spec.space}")
+            agents = 1
+        if agents == 1 and not turn_based and game.transition[0].size > 1:
+            warnings.warn(
+                f"{game.name}'s rewards are added up for one agent. For several, the action and the reward must lead "
+                "with an agent axis, and every agent must have the same actions",
+                stacklevel=2,
+            )
+        sharing = {key: 1 if agents > 1 and x.shape[:1] == (agents,) else agents for key, x in game.observation.items()}
         low, high = (x.reshape(agents, -1)[0] for x in (spec.low, spec.high))
         if spec.continuous:
             layout, lowest, scales = (
@@ -62,13 +71,14 @@ class Task:
             game.transition[0].size // agents,
             turn_based,
             game.masked,
-            {key: part.size // agents for key, part in game.observation.items()},
+            {key: part.size * sharing[key] // agents for key, part in game.observation.items()},
+            tuple(sharing.values()),
             only.shape if only and agents == 1 and is_image(*only) else None,
             spec,
             layout,
             lowest,
             scales.float(),
-            _marks(game.observation_space, agents, indicators),
+            _marks(game.observation_space, agents // sharing.get(None, 1), indicators),
             tuple(x.name for x in members),
             members[0].sizes.task if members else 0,
         )
@@ -79,15 +89,20 @@ class Task:
 
     @property
     def features(self) -> int:
-        """A network's inputs: the observation, the indicators, and last the env's number, one-hot."""
-        return 0 if self.image else self.width + len(self.marks) + len(self.envs)
+        """A network's inputs: the observation, the indicators, and last the `one_hot`."""
+        return 0 if self.image else self.width + len(self.marks) + self.one_hot
+
+    @property
+    def one_hot(self) -> int:
+        """It names the row's env in a mixed batch, or the agent where agents share some of what they see."""
+        return len(self.envs) or self.agents * (max(self.sharing) > 1)
 
     @property
     def values(self) -> int:
         return self.terms if self.turn_based else 1
 
     def rows_of(self, obs: Any) -> list[Tensor]:
-        """Each part as [agents' rows, width], with any leading time axis folded in."""
+        """Each part as [rows, width], with any leading time axis folded in."""
         return [(obs if key is None else obs[key]).view(-1, width) for key, width in self.parts.items()]
 
 

@@ -31,7 +31,8 @@ def flattened(fields: Mapping[str, Any], device: torch.device) -> dict[str, Tens
                     else torch.tensor(part.copy() if hasattr(part, "strides") else part)
                 ).detach()
             except (TypeError, ValueError, RuntimeError) as error:
-                raise TypeError(f"{label} must be a tensor or an array, got {type(part).__name__}") from error
+                found = getattr(part, "dtype", type(part).__name__)
+                raise TypeError(f"{label} must be a tensor or an array of numbers, got {found}") from error
             flat[label] = tensor.resolve_conj().resolve_neg().to(device).contiguous()
     rows = next(iter(flat.values())).shape[:1]
     for name, tensor in flat.items():
