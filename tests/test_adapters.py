@@ -192,7 +192,7 @@ def test_a_users_adapter_and_a_members_mask():
 
 
 def test_one_network_learns_two_envs_and_their_embedding():
-    config = PPOConfig(steps=600_000, num_envs=256, hidden=64, episodes=128)
+    config = PPOConfig(steps=600_000, horizon=32, minibatches=8, noise_hold=1, episodes=128)
     result = ppo.train(["cartpole", "pendulum"], config)
     returns = {name: x["mean_return"] for name, x in result.details["envs"].items()}
     assert returns["cartpole"] > 150 and returns["pendulum"] > -1000

@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 _SELF_PLAY = {"gamma": 1.0, "scale_observations": False, "scale_rewards": False}
+# Until a goal is seen, advantages are all noise and the policy narrows. Held draws and long rollouts see one at once.
+_FAR_GOAL = {"num_envs": 64, "horizon": 128, "noise_hold": 8}
 _PPO: dict[str, dict[str, Any]] = {
     "cartpole": {"steps": 1_500_000, "num_envs": 256, "gae_lambda": 0.95, "entropy_weight": 0.0},
     "pendulum": {"steps": 6_000_000, "num_envs": 256, "epochs": 2, "gamma": 0.97, "entropy_weight": 0.0},
-    "acrobot": {"steps": 4_000_000, "num_envs": 256, "gae_lambda": 0.95},
-    "mountain_car": {  # Random play that draws afresh at each step all but never finds the goal.
-        **{"steps": 4_000_000, "num_envs": 64, "horizon": 128, "gae_lambda": 0.98, "entropy_weight": 0.03},
-        **{"noise_hold": 8, "train_limit": 100_000},
+    "acrobot": {**_FAR_GOAL, "steps": 3_000_000, "gae_lambda": 0.95, "entropy_weight": 0.02},
+    "mountain_car": {
+        **_FAR_GOAL,
+        "steps": 4_000_000,
+        "gae_lambda": 0.98,
+        "entropy_weight": 0.03,
+        "train_limit": 100_000,
     },
+    "forager": {"steps": 24_000_000, "gae_lambda": 0.95, "entropy_weight": 0.01},
     "forager in view": {"steps": 30_000_000, "gamma": 0.95, "gae_lambda": 0.8, "entropy_weight": 0.01},
     "bucket_brigade": {  # With a shorter view than this, losing a house to prolong the game looks better than winning.
         **{"steps": 12_000_000, "num_envs": 512, "gamma": 0.998, "gae_lambda": 0.8, "learning_rate": 5e-3},
@@ -36,7 +42,10 @@ _PPO: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
         "episodes": 4096,
     },
-    "mixed": {"steps": 24_000_000, "hidden": 128, "learning_rate": 2e-3, "gamma": 0.98},
+    "mixed": {
+        **{"steps": 16_000_000, "num_envs": 256, "horizon": 128, "minibatches": 16},
+        **{"gae_lambda": 0.95, "entropy_weight": 0.01, "noise_hold": 4},
+    },
 }
 _DQN: dict[str, dict[str, Any]] = {
     "gymnasium": {"steps": 1_000_000, "episodes": 4096},
