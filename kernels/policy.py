@@ -137,20 +137,28 @@ def sample(
     choices: Array,
     reals: Array,
     log_prob: Array,
+    turn: Array | None = None,
     *,
     layout: Layout,
     greedy: bool,
     advance: bool,
 ) -> None:
-    """Writes `choices`, from `lowest`, and unclipped `reals`. With both, unused reals are the choice, one-hot."""
+    """Writes `choices`, from `lowest`, and unclipped `reals`. With both, unused reals are the choice, one-hot.
+
+    Calls that do not `advance` draw alike, unless `turn` differs: one entry for choices, and one for reals.
+    """
     bits, total, choice = next_bits(k, streams, advance), k.variable(0.0), None
     for number, _, softmax in _choices(k, layout, head, mask, k.row):
-        choice, chance = softmax.draw(None if greedy else k.hash(bits ^ number))
+        choice, chance = softmax.draw(None if greedy else k.hash(bits ^ number, *[turn[0]] if turn else []))
         choices[k.row, number] = choice + lowest[number]
         total.value += chance
     for j in k.range(layout.reals):
         normal = Gaussian(k, layout, head, scales, envs[k.row] if envs else 0, j)
-        noise = 0.0 if greedy else rng.normal_from_bits(k.hash(bits ^ j), 30, lambda x: x.to("i32").to("f32"))
+        noise = (
+            0.0
+            if greedy
+            else rng.normal_from_bits(k.hash(bits ^ j, *[turn[1]] if turn else []), 30, lambda x: x.to("i32").to("f32"))
+        )
         value = normal.mean + normal.spread * noise
         reals[k.row, j] = k.where(normal.used, value, normal.mean if choice is None else (choice == j).to("f32"))
         total.value += normal.log_prob(value)

@@ -52,9 +52,7 @@ def _policy(env: simulacrum.Env) -> Call:
 
 def _compiled(env: simulacrum.Env) -> Call:
     torch.compiler.reset()
-    return partial(
-        torch.compile(lambda actions: env.step(actions), backend="aot_eager", fullgraph=True), env.sample_actions()
-    )
+    return partial(torch.compile(lambda actions: env.step(actions), fullgraph=True), env.sample_actions())
 
 
 def _replay(sampling: bool, env: simulacrum.Env, **settings: Any) -> Call:

@@ -42,7 +42,7 @@ RUNS = [
     Run("leduc", "", 1),
     Run("connect_four", "95% from either seat in 180 s", 1),
     Run("bucket_brigade", "above uniform and free riders in 180 s", 1),
-    Run("cartpole acrobot pendulum forager", "450, -120, -300, 0 in 300 s", 1),
+    Run("cartpole acrobot pendulum forager", "450, -120, -300, 0 in 300 s", 2),
 ]
 
 
@@ -79,7 +79,7 @@ def rows() -> Iterator[list[str]]:
         span = " to ".join(dict.fromkeys(f"{x:.0f}" for x in (min(seconds), max(seconds))))
         name = f"`{run.arguments}`" + ", on two processes" * bool(run.launcher)
         print(
-            row := [name, run.target, ", ".join(map(_outcome, results)), span, rate(results[0]["steps_per_second"])],
+            row := [name, run.target, "; ".join(map(_outcome, results)), span, rate(results[0]["steps_per_second"])],
             flush=True,
         )
         yield row

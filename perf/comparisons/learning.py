@@ -58,15 +58,15 @@ def jax_round(config: Any) -> Callable[[], float]:
 
 def _against(rival: str, epochs: int, n: int, device: torch.device) -> Pair:
     config = PPOConfig(num_envs=n, epochs=epochs, steps=10**8).filled({})
-    if rival == "sb3":
+    if rival != "jax":
         need("stable_baselines3")
-    theirs = rivals.in_sb3(config) if rival == "sb3" else jax_round(config)
+    theirs = jax_round(config) if rival == "jax" else rivals.in_sb3(config, batched=rival != "sb3")
     return our_round(config, device), theirs
 
 
 COMPARISONS: list[Comparison] = [
     x
-    for rival, at_least in (("sb3", 10), ("jax", 2))
+    for rival, at_least in (("sb3", 10), ("sb3-on-vector-env", 5), ("jax", 2))
     for epochs in (1, 4)
     for x in each(
         f"cartpole-ppo-{epochs}-epoch-vs-{rival}", at_least, partial(_against, rival, epochs), (256, 1024), threads=2

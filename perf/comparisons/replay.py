@@ -95,7 +95,7 @@ COMPARISONS: list[Comparison] = [
     )
     for x in each(
         f"replay-{kind}{'-prioritized' * prioritized}-{work}-vs-{rival}",
-        1 if (rival, work) == ("sb3", "add") else 2,
+        1 if (rival, work) in (("sb3", "add"), ("torchrl", "update")) else 2,
         partial(_against, rival, work, kind, prioritized),
         sizes,
     )

@@ -5,17 +5,18 @@ Each function gives a call that does one rollout and its updates, and returns th
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 
-def in_sb3(config: Any) -> Callable[[], float]:
-    """On Gymnasium's NumPy vector CartPole, which is far quicker than the list of envs that it would make itself."""
+def in_sb3(config: Any, batched: bool) -> Callable[[], float]:
+    """On its own list of envs or, if `batched`, on Gymnasium's far quicker NumPy vector CartPole."""
     import gymnasium
     import torch
     from stable_baselines3 import PPO
-    from stable_baselines3.common.vec_env import VecEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
     batch = gymnasium.make_vec("CartPole-v1", config.num_envs, "vector_entry_point")
 
@@ -36,10 +37,16 @@ def in_sb3(config: Any) -> Callable[[], float]:
         close = set_attr = env_method = env_is_wrapped = get_attr
 
     infos: list[dict[str, Any]] = [{} for _ in range(config.num_envs)]
+    spaces = batch.single_observation_space, batch.single_action_space
+    env = (
+        Batched(config.num_envs, *spaces)
+        if batched
+        else DummyVecEnv([partial(gymnasium.make, "CartPole-v1")] * config.num_envs)
+    )
     size, layers = config.num_envs * config.horizon, [config.hidden] * 2
     model = PPO(
         "MlpPolicy",
-        Batched(config.num_envs, batch.single_observation_space, batch.single_action_space),
+        env,
         config.learning_rate,
         n_steps=config.horizon,
         batch_size=size // config.minibatches,

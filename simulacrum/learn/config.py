@@ -34,7 +34,7 @@ SETTINGS = {
     "scale_observations": Setting(bool, "Standardise observations by their running mean and spread."),
     "indicators": Setting(int, "Treat entries with whole bounds at most this far apart as categories too.", 0, 256),
     "scale_rewards": Setting(bool, "Divide rewards by the running size of their discounted sum."),
-    "noise_hold": Setting(int, "Steps for which training keeps an action's random draw, to explore further.", 1),
+    "noise_hold": Setting(int, "Steps for which the run's first quarter keeps a random draw, to explore further.", 1),
     "random_moves": Setting(float, "In self-play, the share of training moves that are made at random.", 0, 1),
     "train_limit": Setting(int, "Cut training episodes at this many steps; 0 leaves the env's limit, as scoring does."),
     "switch_every": Setting(

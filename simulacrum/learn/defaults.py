@@ -11,11 +11,8 @@ _PPO: dict[str, dict[str, Any]] = {
     "pendulum": {"steps": 6_000_000, "num_envs": 256, "epochs": 2, "gamma": 0.97, "entropy_weight": 0.0},
     "acrobot": {**_FAR_GOAL, "steps": 3_000_000, "gae_lambda": 0.95, "entropy_weight": 0.02},
     "mountain_car": {
-        **_FAR_GOAL,
-        "steps": 4_000_000,
-        "gae_lambda": 0.98,
-        "entropy_weight": 0.03,
-        "train_limit": 100_000,
+        **{**_FAR_GOAL, "steps": 4_000_000, "horizon": 1024, "minibatches": 32, "noise_hold": 16},
+        **{"gae_lambda": 0.98, "entropy_weight": 0.03, "train_limit": 100_000},
     },
     "forager": {"steps": 24_000_000, "gae_lambda": 0.95, "entropy_weight": 0.01},
     "forager in view": {"steps": 30_000_000, "gamma": 0.95, "gae_lambda": 0.8, "entropy_weight": 0.01},
@@ -44,7 +41,7 @@ _PPO: dict[str, dict[str, Any]] = {
     },
     "mixed": {
         **{"steps": 16_000_000, "num_envs": 256, "horizon": 128, "minibatches": 16},
-        **{"gae_lambda": 0.95, "entropy_weight": 0.01, "noise_hold": 4},
+        **{"gae_lambda": 0.95, "entropy_weight": 0.02, "noise_hold": 8},
     },
 }
 _DQN: dict[str, dict[str, Any]] = {

@@ -125,7 +125,13 @@ class Actor:
         self.masks = (
             series(sum(task.layout.choices), dtype=torch.bool) if task.masked and self.sources is not None else None
         )
+        self.turns = numbers.new_zeros((steps, 2))
         self.head = self.log_prob.new_empty((self.rows, task.layout.width))
+
+    def hold_noise(self, choices: bool, reals: bool) -> None:
+        """Whether steps between two advances of the generators do draw alike."""
+        for turns, held in zip(self.turns.T, (choices, reals), strict=True):
+            turns.copy_(torch.arange(len(turns), device=turns.device) * (not held))
 
     def thinking(self, t: int, obs: Any, envs: Tensor | None) -> list[Call]:
         """Calls that fill `head` from step t's observation."""
@@ -142,7 +148,8 @@ class Actor:
         if self.masks is not None and mask is not None and self.sources is not None:
             calls.append(partial(torch.index_select, mask, 0, self.sources, out=self.masks[t]))
             mask = self.masks[t]
-        tensors = self.lowest, self.scales, *self.drawn(t), self.log_prob[t]
+        turn = self.turns[t] if hold > 1 else None
+        tensors = self.lowest, self.scales, *self.drawn(t), self.log_prob[t], turn
         calls.append(
             kernels.sample.bind(
                 self.rows,

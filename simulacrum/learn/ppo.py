@@ -125,6 +125,10 @@ class PPO(Learner):
         if every and self.steps // every > max(0, self.steps - self.steps_in_a_round) // every:
             assert isinstance(env, MixedEnv)
             env.switch((self.rollout.seen["env_id"][-1] + 1) % len(env.adapters))
+        # Held noise biases the gradient, so it is only for the start. In a mixed batch it led pendulum astray.
+        early = 4 * self.steps < self.config.steps
+        for group in self.groups * (self.config.noise_hold > 1):
+            group.actor.hold_noise(choices=early, reals=early and not self.task.envs)
         self.collect()
         self.update()
         self.steps += self.steps_in_a_round
