@@ -1,6 +1,8 @@
 """Lane kernels of the replay buffer. A transition's serial counts all adds, and its slot is that mod the capacity."""
 
+import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 from simulacrum import math as exact
@@ -138,13 +140,15 @@ def sum_up(
     if slots or counters:
         start = slots[k.row] if slots else counters[BEGIN] % capacity  # type: ignore[index]
         node = start >> FAN_BITS * height if slots else ((start >> FAN_BITS * height) + k.row) % nodes
-    total, least, most = (k.lift(x, "f64") for x in (0.0, math.inf, 0.0))
-    for child in ((node << FAN_BITS) + at for at in range(2**FAN_BITS)):
-        mass = below[child] if height == 1 else below[child, SUM]
-        total += mass
-        least = k.minimum(least, k.where(mass > 0.0, mass, math.inf) if height == 1 else below[child, LEAST])
-        most = k.maximum(most, mass if height == 1 else below[child, MOST])
-    level[node, SUM], level[node, LEAST], level[node, MOST] = total, least, most
+    children = [(node << FAN_BITS) + at for at in range(2**FAN_BITS)]
+    if height == 1:
+        sums = highs = [below[child] for child in children]
+        lows = [k.where(mass > 0.0, mass, math.inf) for mass in sums]
+    else:
+        sums, lows, highs = ([below[child, column] for child in children] for column in (SUM, LEAST, MOST))
+    level[node, SUM] = functools.reduce(operator.add, sums)
+    level[node, LEAST] = functools.reduce(k.minimum, lows)
+    level[node, MOST] = functools.reduce(k.maximum, highs)
 
 
 @kernel(lanes=4)

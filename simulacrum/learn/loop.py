@@ -165,9 +165,8 @@ class _Run:
         stats = self.learner.rollout.stats
         totals = stats.take().sum(-1)
         numbers = self.world.sum(torch.cat([totals.flatten(), totals.new_tensor(votes)])).cpu()
-        return Summary.of(numbers[: -len(votes)].view(totals.shape).tolist(), stats.names), numbers[
-            -len(votes) :
-        ].tolist()
+        sums, counted = numbers.split([totals.numel(), len(votes)])
+        return Summary.of(sums.view(totals.shape).tolist(), stats.names), counted.tolist()
 
     def _save(self) -> None:
         started, learner = time.monotonic(), self.learner
@@ -188,11 +187,11 @@ class _Run:
 
     @contextmanager
     def _watching_for_divergence(self) -> Iterator[None]:
-        """A policy that is no longer finite draws a bad action."""
+        """A policy that is no longer finite draws a bad action. So does a sound one in a row with no legal action."""
         try:
             yield
         except BadAction as error:
-            if self.learner.task.masked and self.learner.optimizer.healthy():
+            if self.learner.task.masked and not self.learner.env.situation()["legal_mask"].any(-1).all():
                 raise
             raise self._diverged() from error
 
