@@ -114,6 +114,31 @@ def list_ids(k: Lanes, mask: Array, offsets: Array, ids: Array, *, width: int) -
 
 
 @kernel(lanes=1)
+def list_columns(
+    k: Lanes,
+    offsets: Array,
+    ids: Array,
+    table: Array,
+    dense: Array,
+    metadata: Array,
+    context: Array,
+    *,
+    fixed: int,
+    more: int,
+) -> None:
+    """For each packed id: its row of `table`, and that again with the `more` columns that `dense` has for it."""
+    begin, end = offsets[k.row], offsets[k.row + 1]
+    for at in k.range(end - begin):
+        place = begin + at
+        with k.when(place < end):
+            action = ids[k.where(place < end, place, 0)]
+            for target in (metadata, context) if fixed else ():
+                k.copy(target.at(place), table.at(action), fixed)
+            if more:
+                k.copy(context.at(place, fixed), dense.at(k.row, action), more)
+
+
+@kernel(lanes=1)
 def to_words(k: Lanes, mask: Array, words: Array, *, width: int) -> None:
     for at, count in _spans(k, width):
         words[k.row, at] = k.bits(mask.at(k.row, at * 64), count)

@@ -1,15 +1,18 @@
 """The GPU check's part for lane kernels and learners. Each check compares the GPU with the CPU, or must learn."""
 
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from operator import methodcaller
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 import simulacrum
-from simulacrum import legal
+from simulacrum import hooks, legal
 from simulacrum.kernels import lanes
 from simulacrum.learn import dqn, ppo
 from simulacrum.learn.config import DQNConfig, PPOConfig
@@ -47,6 +50,25 @@ def legal_actions(setting: Setting) -> Figures:
         with _on_triton(setting), no_host_sync(setting):
             got = everything(*there, out)  # type: ignore[call-arg]
         expect_same(got, expected, f"{n} rows of {width}")
+    return None
+
+
+def players(name: str, setting: Setting) -> Figures:
+    n = setting.pick(100_003, 5)
+    ours, truth = simulacrum.make(name, n, device=setting.device), simulacrum.make(name, n, backend="torch")
+    truth.reset(seed=0)
+    for _ in range(9):
+        truth.step(truth.sample_actions())
+    ours.load_state_dict(truth.state_dict())
+    seeds = torch.randint(2**62, (n,))
+    for call in (
+        *(methodcaller("scripted_actions", player, seeds=seeds) for player in truth.scripted_players[-2:]),
+        *[methodcaller("legal_actions")] * truth.interface.masked,
+    ):
+        # A kernel that differs would only warn, and leave the work to torch.
+        with _on_triton(setting), patch.object(hooks, "FUSE_AFTER", 0), warnings.catch_warnings(action="error"):
+            got = call(ours)
+        expect_same(got, call(truth), str(call))
     return None
 
 
@@ -121,6 +143,7 @@ def profile(setting: Setting) -> Figures:
 
 CHECKS: dict[str, Callable[[Setting], Figures]] = {
     "legal actions": legal_actions,
+    **{f"players: {name}": partial(players, name) for name in ("leduc", "connect_four", "bucket_brigade")},
     "replay: uniform": partial(replay, {}),
     "replay: prioritized n-step frames": partial(replay, {"prioritized": True, "n_step": 3, "frame_stack": True}),
     "replay: prioritized n-step": partial(replay, {"prioritized": True, "n_step": 3}),

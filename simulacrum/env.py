@@ -1,6 +1,6 @@
 """The environment that users hold: a batch that steps, with its players, its pictures and copies of its rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,9 +9,8 @@ from torch import Tensor
 from simulacrum import dynamo, legal
 from simulacrum.canvas import Canvas
 from simulacrum.guide import LegalActions
-from simulacrum.outputs import (
-    Observation,
-)
+from simulacrum.interface import Spec
+from simulacrum.outputs import Observation
 from simulacrum.rows import Snapshot, packed_for, row_numbers
 from simulacrum.settings import whole_number
 from simulacrum.stepping import NOT_STARTED, Stepping
@@ -48,18 +47,26 @@ class Env(Stepping):
         chosen = None if rows is None else row_numbers(rows, n, device)
         seeds = torch.randint(2**63 - 1, (n,), device=device) if seeds is None else self._seed_tensor(seeds)
         obs, info = self._look() if seen is None else (seen[0], seen[-1])
-        if self._game.masked and seen is not None:  # A kernel reads it.
-            spec, mask = self._game.situation["legal_mask"], info.get("legal_mask")
-            if not isinstance(mask, Tensor) or (mask.shape, mask.dtype, mask.device) != (
-                (n, *spec.shape),
-                spec.dtype,
-                device,
-            ):
-                raise ValueError(f"info must have this env's legal_mask, {spec} on {device} with N = {n}")
+        if seen is not None and name in self._guide.players():
+            for key, spec in self._game.observation.items():
+                part = obs.get(key) if key is not None and isinstance(obs, Mapping) else obs
+                self._check_seen("obs" if key is None else f"obs[{key!r}]", part, spec)
+        elif seen is not None and self._game.masked:
+            self._check_seen("legal_mask", info.get("legal_mask"), self._game.situation["legal_mask"])
         if name in self._guide.players():
             return self._guide.play(name, obs, seeds, chosen)
         actions = self._guide.uniform(seeds, info["legal_mask"] if self._game.masked else None)
         return actions if chosen is None else actions[chosen]
+
+    def _check_seen(self, name: str, given: Any, spec: Spec) -> None:
+        """A kernel reads it."""
+        n, device = self.num_envs, self._device
+        if not isinstance(given, Tensor) or (given.shape, given.dtype, given.device) != (
+            (n, *spec.shape),
+            spec.dtype,
+            device,
+        ):
+            raise ValueError(f"seen must have this env's {name}, {spec} on {device} with N = {n}")
 
     def legal_actions(self) -> LegalActions:
         """Every row's legal ids, packed, with a row of metadata and one of context for each. It waits for a GPU."""

@@ -3,15 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.compare import each
 from simulacrum.game import Game
+from simulacrum.hooks import Hook, RunningHook
 from simulacrum.interface import Interface
 from simulacrum.kernels import legal as kernels
 from simulacrum.runner import optional_hook
@@ -69,48 +68,53 @@ class Guide:
 class RulesGuide(Guide):
     game: Game
 
+    def __init__(
+        self,
+        game: Any,
+        n: int,
+        device: torch.device,
+        fuse: bool = False,
+        tunables: Callable[[], dict[str, Tensor]] = dict,
+    ) -> None:
+        super().__init__(game, n, device)
+        self._fuse, self._tunables = fuse, tunables
+
     @functools.cached_property
     def _rules(self) -> Any:
         return self.game.build(min(self.n, _ROWS_AT_ONCE) if self.device.type == "cpu" else self.n, self.device)
 
     @functools.cached_property
-    def _policies(self) -> dict[str, tuple[Any, bool]]:
-        return {name: (policy, takes_seeds(policy)) for name, policy in self._rules.scripted_policies().items()}
+    def _players(self) -> dict[str, RunningHook]:
+        return {
+            name: self._running(functools.partial(_player, self.game, name)) for name in self._rules.scripted_policies()
+        }
+
+    @functools.cached_property
+    def _context(self) -> RunningHook:
+        return self._running(functools.partial(_context, len(self._metadata)))
+
+    @functools.cached_property
+    def _metadata(self) -> Tensor:
+        count, table = sum(self.game.actions.sizes), optional_hook(self._rules, "action_metadata")
+        table = torch.arange(count, device=self.device)[:, None] if table is None else table
+        return _columns(table, (count,), self.device, "action_metadata()")
 
     def players(self) -> list[str]:
-        return list(self._policies)
+        return list(self._players)
 
     def play(self, name: str, obs: Any, seeds: Tensor, rows: Tensor | None) -> Tensor:
-        policy, seeded = self._policies[name]
-
-        def choose(obs: Any, piece: slice) -> Tensor:
-            actions = policy(obs, seeds=seeds[piece]) if seeded else policy(obs)
-            return self.game.actions.conform(actions, self._rules.n, self.device)
-
-        actions = self._in_pieces(choose, obs)
+        actions = self._players[name](obs, seeds)
         return actions if rows is None else actions[rows]
 
     def columns(self, obs: Any, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        table = optional_hook(self._rules, "action_metadata")
-        table = (
-            torch.arange(sum(self.game.actions.sizes), device=self.device)[:, None] if table is None else table
-        ).int()
+        table, dense = self._metadata, self._context(obs, offsets[1:])  # It takes no seeds, so any will do.
+        fixed, more = table.shape[1], dense.shape[2]
+        metadata, context = (table.new_empty((len(ids), width)) for width in (fixed, fixed + more))
+        kernels.list_columns(self.n, offsets, ids, table, dense, metadata, context, fixed=fixed, more=more)
+        return metadata, context
 
-        def dense(obs: Any, piece: slice) -> Tensor:
-            context = optional_hook(self._rules, "action_context", obs)
-            return torch.cat([table.expand(self._rules.n, -1, -1), *([] if context is None else [context.int()])], -1)
-
-        places = torch.repeat_interleave(offsets.diff(), output_size=len(ids)) * len(table) + ids
-        return table.index_select(0, ids), self._in_pieces(dense, obs).flatten(0, 1).index_select(0, places)
-
-    def _in_pieces(self, work: Callable[[Any, slice], Tensor], obs: Any) -> Tensor:
-        """Eager torch is several times slower once it leaves the cache. The last piece overlaps the one before."""
-        size = self._rules.n
-        if size == self.n:
-            return work(obs, slice(None))
-        pieces = [slice(at := min(start, self.n - size), at + size) for start in range(0, self.n, size)]
-        results = [work(each(obs, itemgetter(piece)), piece) for piece in pieces]
-        return torch.cat([*results[:-1], results[-1][-self.n % size :]])
+    def _running(self, find: Callable[[Any], Hook]) -> RunningHook:
+        return RunningHook(self.game, self._rules, find, self._fuse, self._tunables)
 
     def describe(self, action: Any, row: int) -> str:
         return optional_hook(self._rules, "describe_action", action) or super().describe(action, row)
@@ -121,3 +125,29 @@ class RulesGuide(Guide):
 
 def takes_seeds(policy: Any) -> bool:
     return "seeds" in inspect.signature(policy).parameters
+
+
+def _player(game: Game, name: str, rules: Any) -> Hook:
+    policy = rules.scripted_policies()[name]
+    seeded = takes_seeds(policy)
+    return lambda obs, seeds: game.actions.conform(
+        policy(obs, seeds=seeds) if seeded else policy(obs), rules.n, rules.device
+    )
+
+
+def _context(actions: int, rules: Any) -> Hook:
+    def context(obs: Any, seeds: Tensor) -> Tensor:
+        given = optional_hook(rules, "action_context", obs)
+        given = seeds.new_zeros((rules.n, actions, 0)) if given is None else given
+        return _columns(given, (rules.n, actions), rules.device, "action_context(obs)")
+
+    return context
+
+
+def _columns(given: Any, leading: tuple[int, ...], device: torch.device, hook: str) -> Tensor:
+    """Checked, since a kernel reads it."""
+    if not isinstance(given, Tensor) or given.is_floating_point() or given.shape[:-1] != leading:
+        got = f"{given.dtype}{list(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
+        wanted = ", ".join([*["N"] * (len(leading) - 1), str(leading[-1]), "columns"])
+        raise TypeError(f"{hook} must give integers [{wanted}], got {got}")
+    return given.to(device, torch.int32).contiguous()

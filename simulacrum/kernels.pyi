@@ -2,6 +2,7 @@ from kernels import compiling as compiling
 from kernels import design as design
 from kernels import forager as forager
 from kernels import generate as generate
+from kernels import hooks as hooks
 from kernels import lanes as lanes
 from kernels import legal as legal
 from kernels import mlp as mlp

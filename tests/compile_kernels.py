@@ -15,7 +15,7 @@ from collections import Counter
 import torch
 import triton
 
-from simulacrum import ReplayBuffer, legal, registry
+from simulacrum import ReplayBuffer, hooks, legal, make, registry
 from simulacrum.backends import triton as backend
 from simulacrum.backends.fused import Fusion
 from simulacrum.factory import describe
@@ -28,7 +28,7 @@ from .games.float_edges import FloatEdges
 from .random_programs import random_rules
 
 SMALL, LARGE = 4096, 2**24
-VARIED = ("sample", "policy_slopes", "advantages", "add", "gather")  # Their constants change what they do.
+VARIED = ("sample", "policy_slopes", "advantages", "add", "gather", "hook")  # Their constants change what they do.
 
 
 def generated(rules, n=LARGE):
@@ -72,10 +72,14 @@ def lane_kernels():
         mask, seeds = torch.ones(2, 527, dtype=torch.bool), torch.arange(2)
         legal.pack_and_sample(mask, seeds), legal.first(mask), legal.from_words(legal.to_words(mask), 527)
         legal.sample_logits(mask.half(), mask, seeds)
+        hooks.FUSE_AFTER = 0
+        for name, player in (("connect_four", "greedy"), ("leduc", "value"), ("bucket_brigade", "liar")):
+            env = make(name, 2)
+            env.reset(), env.scripted_actions(player), env.interface.masked and env.legal_actions()
     often = Counter()
     for name, program, tensors in recorded:
         often[name] += 1
-        if name not in ("pack_weights", "unpack_gradient") and often[name] <= 1 + 3 * (name in VARIED):
+        if name not in ("pack_weights", "unpack_gradient") and often[name] <= 1 + 4 * (name in VARIED):
             yield name, "rows", 90, functools.partial(program.compile, tensors)
 
 

@@ -155,6 +155,7 @@ def _widened(bits: Lane, dtype: torch.dtype) -> Lane:
 class Lanes(ABC):
     """The first argument of a lane kernel. A target fills in the abstract methods."""
 
+    narrowest_bits = 8  # Of the integers that are worth computing in.
     row: Lane
     ops: Any  # Has the `constant`, `apply`, `convert` and `bitcast` of an emitter's scope.
 

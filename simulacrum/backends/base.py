@@ -1,5 +1,6 @@
 """What `Env` needs from a backend. Arguments arrive checked, apart from the actions' values."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
@@ -68,7 +69,9 @@ class Backend(ABC):
         raise NotImplementedError
 
     def guide(self) -> Guide:
-        return RulesGuide(self.game, self.n, self.device)
+        tunables = [*self.game.shared, *self.game.row_tunables]
+        backend = weakref.proxy(self)  # A cycle would keep the batch's memory until the next collection.
+        return RulesGuide(self.game, self.n, self.device, self.name != "torch", lambda: backend.read(tunables))
 
     def close(self) -> None:  # noqa: B027
         pass

@@ -50,11 +50,6 @@ class ConnectFour(BatchedEnv):
     def __init__(self, n: int, **base: Any) -> None:
         super().__init__(n, **base)
         self.columns = torch.arange(COLUMNS, device=self.device)
-        # An observation times this is each plane as bits, and then each column's height.
-        row, column, plane = np.indices((ROWS, COLUMNS, 2)).reshape(3, -1, 1)
-        self.bits_and_heights = torch.tensor(
-            np.hstack([(plane == [0, 1]) * 2.0 ** (8 * row + column), column == range(COLUMNS)]), device=self.device
-        )
         self.board = self.t.new_zeros((n, ROWS, COLUMNS), dtype=torch.int8)
 
     def _reset_instances(self, mask: Tensor) -> None:
@@ -92,8 +87,9 @@ class ConnectFour(BatchedEnv):
         return torch.stack([torch.zeros_like(self.columns), self.columns], 1)
 
     def action_context(self, obs: Tensor) -> Tensor:
-        sums = (obs.flatten(1).double() @ self.bits_and_heights).long()
-        row, (own, other) = sums[:, 2:], _completing(sums[:, :2].T.contiguous())[..., None]
+        discs = (obs != 0).movedim(3, 0).to(torch.int8)
+        rows = (discs << self.columns.to(torch.int8)).sum(3)
+        row, (own, other) = discs.sum((0, 2)), _completing((rows << 8 * self.columns[:ROWS]).sum(2))[..., None]
         landing, seat = 8 * row + self.columns, (row.sum(1, keepdim=True) & 1).expand_as(row)
         gives_win = (other >> landing + 8) & (row < ROWS - 1)
         return torch.stack([x.int() for x in (seat, row, (own >> landing) & 1, (other >> landing) & 1, gives_win)], -1)
