@@ -70,9 +70,10 @@ def report(compiled: Any) -> Report:
     usage = dict(re.findall(r"(REG|STACK):(\d+)", machine_code(compiled, "-res-usage")))
     instructions = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP)(.*?);", machine_code(compiled), re.MULTILINE)
     barriers = sum("BAR.SYNC" in instruction for instruction in instructions)
+    stores_locally = any("STL" in instruction for instruction in instructions)  # Triton 3.6 may leave an unused frame.
     return Report(
         int(usage["REG"]),
-        int(usage["STACK"]),
+        int(usage["STACK"]) * stores_locally,
         len(instructions),
         barriers,
         inexact_instructions(compiled.asm["ptx"]),

@@ -4,26 +4,47 @@ from .lanes import Array, Lanes, kernel
 
 
 @kernel()
-def choose(k: Lanes, tokens: Array, table: Array, actions: Array, *, width: int, entries: int) -> None:
-    """The row of `table` for each token's first largest entry, or its last row if an entry is not finite."""
-    best, largest, finite = k.variable(0), k.variable(tokens[k.row, 0]), k.variable(True)
+def from_tokens(
+    k: Lanes, actions: Array, rows: Array | None, table: Array | None, tokens: Array, *, width: int, entries: int
+) -> None:
+    """Each token's values; or the row of `table` for its first largest entry, and the last if one is not finite."""
+    row = rows[k.row] if rows else k.row
+    if table is None:
+        for j in k.range(entries):
+            actions[k.row, j] = tokens[row, j]
+        return
+    best, largest, finite = k.variable(0), k.variable(tokens[row, 0]), k.variable(True)
     for j in k.range(width):
-        x = tokens[k.row, j]
+        x = tokens[row, j]
         best.value, largest.value = k.where(x > largest.value, j, best.value), k.maximum(largest.value, x)
         finite.value &= x - x == 0.0
     for j in k.range(entries):
         actions[k.row, j] = table[k.where(finite.value, best.value, width), j]
 
 
-@kernel(lanes=1)
-def place(
-    k: Lanes, rows: Array, features: Array, zeros: Array, tokens: Array, *pairs: Array, width: int, size: int
+@kernel()
+def to_tokens(
+    k: Lanes, actions: Array, rows: Array | None, table: Array | None, tokens: Array, *, width: int, entries: int
 ) -> None:
-    """Writes whole tokens, and any other values of a row: `pairs` has each one's source and then its target."""
-    row = rows[k.row]
+    """The reverse of `from_tokens`, into tokens that are zero."""
+    row = rows[k.row] if rows else k.row
+    for choice in k.range(width):
+        if table is None:
+            tokens[row, choice] = actions[k.row, choice]
+            continue
+        same = k.variable(True)
+        for j in k.range(entries):
+            same.value &= actions[k.row, j] == table[choice, j]
+        tokens[row, choice] = same.value
+
+
+@kernel(lanes=1)
+def place(k: Lanes, rows: Array, features: Array, zeros: Array, *rest: Array, width: int, size: int) -> None:
+    """Writes whole tokens, and a row's other values. `rest` has those values, the tokens, and the values' targets."""
+    row, count = rows[k.row], len(rest) // 2
     for j in k.range(width):
-        tokens[row, j] = features[k.row, j]
+        rest[count][row, j] = features[k.row, j]
     if size > width:
-        k.copy(tokens.at(row, width), zeros.at(0), size - width)
-    for source, target in zip(pairs[::2], pairs[1::2], strict=True):
+        k.copy(rest[count].at(row, width), zeros.at(0), size - width)
+    for source, target in zip(rest[:count], rest[count + 1 :], strict=True):
         target[row] = source[k.row]

@@ -60,7 +60,10 @@ def players(name: str, setting: Setting) -> Figures:
     for _ in range(9):
         truth.step(truth.sample_actions())
     ours.load_state_dict(truth.state_dict())
-    seeds = torch.randint(2**62, (n,))
+    seeds, order = torch.randint(2**62, (n,)), torch.randperm(n)
+    with _on_triton(setting):
+        shuffled = ours.restore(ours.snapshot(order))
+    expect_same(shuffled, truth.restore(truth.snapshot(order)), "restored rows")
     for call in (
         *(methodcaller("scripted_actions", player, seeds=seeds) for player in truth.scripted_players[-2:]),
         *[methodcaller("legal_actions")] * truth.interface.masked,
@@ -143,7 +146,9 @@ def profile(setting: Setting) -> Figures:
 
 CHECKS: dict[str, Callable[[Setting], Figures]] = {
     "legal actions": legal_actions,
-    **{f"players: {name}": partial(players, name) for name in ("leduc", "connect_four", "bucket_brigade")},
+    **{
+        f"snapshots and players: {name}": partial(players, name) for name in ("leduc", "connect_four", "bucket_brigade")
+    },
     "replay: uniform": partial(replay, {}),
     "replay: prioritized n-step frames": partial(replay, {"prioritized": True, "n_step": 3, "frame_stack": True}),
     "replay: prioritized n-step": partial(replay, {"prioritized": True, "n_step": 3}),

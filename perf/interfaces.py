@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 import simulacrum
-from simulacrum import legal, timing
+from simulacrum import hooks, legal, timing
 from simulacrum.game import CPU
 from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.ppo import PPO
@@ -66,6 +67,13 @@ def _replay(sampling: bool, env: simulacrum.Env, **settings: Any) -> Call:
     return partial(buffer.sample, env.num_envs) if sampling else add
 
 
+def _often_used(call: Call) -> Call:
+    """Past the point at which a scripted player or an action context is fused."""
+    with patch.object(hooks, "FUSE_AFTER", 0):
+        call()
+    return call
+
+
 def _with_mask(function: Callable[..., Any], seeded: bool, env: simulacrum.Env) -> Call:
     return partial(function, env.situation()["legal_mask"], *[torch.arange(env.num_envs)] * seeded)
 
@@ -94,17 +102,22 @@ on(
 )
 FEATURES |= {f"cartpole: {name} client": build for name, build in clients.CLIENTS.items()}
 on("forager", **_STEPPING)
-on("brigade", **_STEPPING, **_STATE, firefighters=lambda env: partial(env.scripted_actions, "firefighter"))
+on("brigade", **_STEPPING, **_STATE, firefighters=lambda env: _often_used(partial(env.scripted_actions, "firefighter")))
 on(
     "connect_four",
     **_STEPPING,
     sample_actions=lambda env: env.sample_actions,
     legal_sample=partial(_with_mask, legal.sample, True),
     legal_pack=partial(_with_mask, legal.pack, False),
-    legal_actions=lambda env: env.legal_actions,
-    greedy_player=lambda env: partial(env.scripted_actions, "greedy"),
+    legal_actions=lambda env: _often_used(env.legal_actions),
+    greedy_player=lambda env: _often_used(partial(env.scripted_actions, "greedy")),
 )
-on("mixed", step=lambda env: partial(env.step, env.sample_actions()), policy=_policy)
+on(
+    "mixed",
+    step=lambda env: partial(env.step, env.sample_actions()),
+    sample_actions=lambda env: env.sample_actions,
+    policy=_policy,
+)
 
 
 def microseconds(build: Callable[[int], Call], n: int) -> float:

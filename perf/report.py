@@ -24,7 +24,7 @@ from simulacrum.game import CPU
 from tests.games import USER_GAMES
 from tests.games.coins import Coins
 
-from . import interfaces, training
+from . import commands, interfaces, training
 from .comparisons import COMPARISONS, Unavailable
 from .comparisons.base import stepper
 from .comparisons.envs import forager_rival
@@ -205,6 +205,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "start-up": start_up,
     "training": learning,
     "features": lambda: table(("Microseconds a call", *(f"{n:,}" for n in interfaces.SIZES)), interfaces.rows()),
+    "commands": lambda: table(("Command", *(f"{n:,}" for n in commands.SIZES)), commands.rows()),
 }
 
 

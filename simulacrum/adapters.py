@@ -81,23 +81,31 @@ class Adapter:
 
     def action_token(self, action: Tensor) -> Tensor:
         values = self._checked(action)
-        if self.actions.continuous:
-            return F.pad(values.float(), (0, self.sizes.action - self.width))
-        return (values[:, None] == torch.arange(self.sizes.action, device=values.device)).float()
+        token = values.new_zeros((len(values), self.sizes.action), dtype=torch.float32)
+        self._write_tokens(values, None, token)
+        return token
+
+    def _write_tokens(self, values: Tensor, rows: Tensor | None, token: Tensor) -> None:
+        """Good actions, [N, entries], into those `rows` of zeroed tokens. Nothing is checked."""
+        table = self.choices(values.device)
+        tokens.to_tokens(values.shape[0], values, rows, table, token, width=self.width, entries=values.shape[1])
 
     def action(self, token: Tensor) -> Tensor:
         """What tokens stand for: their values, or the largest entry's choice.
 
         A token that is not finite gives a bad action.
         """
-        entries, (spec, table) = self._entries(token, "token"), self._tables(token.device)
-        if spec.continuous:
+        entries, spec = self._entries(token, "token"), self.actions
+        if spec.continuous:  # In torch, so that a gradient can pass.
             return entries.reshape(-1, *spec.shape).to(spec.dtype)
-        actions = table.new_empty((len(token), len(spec.sizes)))
-        tokens.choose(
-            len(actions), token, table.view(-1, len(spec.sizes)), actions, width=self.width, entries=len(spec.sizes)
-        )
+        actions = torch.empty((len(token), spec.low.numel()), dtype=spec.dtype, device=token.device)
+        table = self.choices(token.device)
+        tokens.from_tokens(len(token), actions, None, table, entries, width=self.width, entries=actions.shape[1])
         return actions.view(-1, *spec.shape)
+
+    def choices(self, device: torch.device) -> Tensor | None:
+        """The flattened action of each choice, and last a bad one. None if actions are continuous."""
+        return None if self.actions.continuous else self._tables(device)[1].view(self.width + 1, -1)
 
     def token_mask(self, mask: Tensor | None, n: int, device: torch.device) -> Tensor:
         """bool[N, action size]: the choices that are legal, given the env's own mask if it has one."""
@@ -136,7 +144,7 @@ class Adapter:
 
         An action at a bound has the probability of all that is clipped to it. The entropy is that before clipping.
         """
-        entries, values, (spec, _) = (
+        entries, values, (spec, table) = (
             self._entries(head, "head").float(),
             self._checked(action),
             self._tables(head.device),
@@ -144,7 +152,8 @@ class Adapter:
         allowed = self._legal(mask, len(head), head.device)
         if not spec.continuous:
             logs = (entries if allowed is None else entries.masked_fill(~allowed, -math.inf)).log_softmax(1)
-            return logs.gather(1, values[:, None])[:, 0], -(logs.exp() * logs.masked_fill(logs == -math.inf, 0)).sum(1)
+            chosen = (values[:, None] == table[:-1].view(self.width, -1)).all(-1).byte().argmax(1, keepdim=True)
+            return logs.gather(1, chosen)[:, 0], -(logs.exp() * logs.masked_fill(logs == -math.inf, 0)).sum(1)
         low, high = spec.low.flatten(), spec.high.flatten()
         distance = ((values.clamp(low, high) - entries) / self.scale).float()
         density = -0.5 * distance**2 - math.log(self.scale) - _HALF_LOG_TAU
@@ -162,16 +171,12 @@ class Adapter:
         return tensor[:, : self.width]
 
     def _checked(self, action: Tensor) -> Tensor:
-        """[N, width] values, or [N] choices."""
+        """[N, entries]"""
         device = getattr(action, "device", None)
         action = self.actions.conform(action, len(action) if getattr(action, "ndim", 0) else 1, device)  # type: ignore[arg-type]
-        spec, table = self._tables(action.device)
         if action.is_cpu:
-            spec.raise_if_bad(action, outcome="")
-        rows = action.reshape(len(action), spec.low.numel())
-        return (
-            rows if spec.continuous else (rows[:, None] == table[:-1].reshape(self.width, -1)).all(-1).byte().argmax(1)
-        )
+            self.actions.raise_if_bad(action, outcome="")
+        return action.reshape(len(action), self.actions.low.numel())
 
     def _legal(self, mask: Tensor | None, n: int, device: torch.device) -> Tensor | None:
         if mask is None:

@@ -11,6 +11,7 @@ from kernels import policy as policy
 from kernels import replay as replay
 from kernels import returns as returns
 from kernels import simd as simd
+from kernels import snapshots as snapshots
 from kernels import tokens as tokens
 from kernels import training as training
 from kernels import triton_parts as triton_parts

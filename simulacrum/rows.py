@@ -27,18 +27,19 @@ def row_numbers(rows: Any, n: int, device: torch.device, distinct: bool = False)
     if rows is None or isinstance(rows, slice):
         return torch.arange(n, device=device)[rows or slice(None)]
     try:
-        given = torch.atleast_1d(torch.as_tensor(rows))
+        given = rows if isinstance(rows, Tensor) else torch.as_tensor(rows)
+        given = given if given.dim() else given[None]
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"rows must be row numbers or a bool mask, got {rows!r}") from error
     if given.dtype == torch.bool:
         if given.shape != (n,):
             raise ValueError(f"a mask of rows must have shape [{n}], got {list(given.shape)}")
-        return given.nonzero()[:, 0].to(device)
+        return given.nonzero().view(-1).to(device)
     if given.dim() != 1 or (given.dtype not in INTEGER_DTYPES and len(given)):
         raise TypeError(f"rows must be a list of integers or a bool mask, got {given.dtype}{list(given.shape)}")
     numbers = given.to(device, torch.int64)
     if len(numbers):
-        for extreme in torch.stack(numbers.aminmax()).tolist():
+        for extreme in map(int, numbers.aminmax()):
             if not 0 <= extreme < n:
                 raise ValueError(f"row {extreme} is out of range: rows go from 0 to {n - 1}")
         if distinct and int(torch.bincount(numbers).max()) > 1:

@@ -17,15 +17,7 @@ from simulacrum.actions import INTEGER_DTYPES
 from simulacrum.backends.base import Backend, by_row
 from simulacrum.errors import BadAction
 from simulacrum.interface import Interface
-from simulacrum.outputs import (
-    Buffers,
-    Observation,
-    Step,
-    as_step,
-    as_view,
-    named_outputs,
-    output_source,
-)
+from simulacrum.outputs import Buffers, Observation, Step, as_step, as_view, named_outputs, output_source
 from simulacrum.settings import whole_number
 
 NOT_STARTED = "call reset() or load_state_dict() first: this env has not been started"
@@ -292,14 +284,15 @@ class Stepping:
 
     def _step_into(self, actions: Tensor, tensors: list[Tensor]) -> None:
         """The compiler may have given the outputs other strides."""
-        named = self._game.output_names
-        if [(x.shape[1:], x.dtype) for x in tensors] != self._output_specs or len(tensors[0]) != self.num_envs:
-            raise ValueError(f"these buffers do not fit this env's {', '.join(named)}; get new ones from env.buffers()")
-        out = Buffers.unchecked(self._game, [x.contiguous() for x in tensors])
-        self.step(actions, out)
-        for tensor, written in zip(tensors, out._tensors, strict=True):
-            if tensor is not written:
-                tensor.copy_(written)
+        n, dense = self._action_shape[0], tensors
+        for tensor, (shape, dtype) in zip(tensors, self._output_specs, strict=True):
+            if tensor.shape != (n, *shape) or tensor.dtype != dtype:
+                named = ", ".join(self._game.output_names)
+                raise ValueError(f"these buffers do not fit this env's {named}; get new ones from env.buffers()")
+            dense = dense if tensor.is_contiguous() else []
+        self.step(actions, Buffers.unchecked(self._game, written := dense or [x.contiguous() for x in tensors]))
+        for tensor, source in zip(tensors, written, strict=True) if not dense else ():
+            tensor.copy_(source)
 
     @dynamo.uncompiled
     def _look(self) -> tuple[Observation, dict[str, Any]]:

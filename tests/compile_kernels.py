@@ -28,7 +28,17 @@ from .games.float_edges import FloatEdges
 from .random_programs import random_rules
 
 SMALL, LARGE = 4096, 2**24
-VARIED = ("sample", "policy_slopes", "advantages", "add", "gather", "hook")  # Their constants change what they do.
+VARIED = (
+    "sample",
+    "policy_slopes",
+    "advantages",
+    "add",
+    "gather",
+    "hook",
+    "move",
+    "decode",
+    "encode",
+)  # Their constants change what they do.
 
 
 def generated(rules, n=LARGE):
@@ -76,6 +86,10 @@ def lane_kernels():
         for name, player in (("connect_four", "greedy"), ("leduc", "value"), ("bucket_brigade", "liar")):
             env = make(name, 2)
             env.reset(), env.scripted_actions(player), env.interface.masked and env.legal_actions()
+        env = make(["cartpole", "pendulum"], 2, backend="torch")
+        env.reset(), env.sample_actions()
+        env = make(Coins, 2)
+        env.reset(), env.restore(env.snapshot())
     often = Counter()
     for name, program, tensors in recorded:
         often[name] += 1

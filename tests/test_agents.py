@@ -145,3 +145,8 @@ def test_no_idle_step_reaches_replay_or_the_statistics():
     assert idle > 8 and len(agent.buffer) == 800 - idle and (stored.reward == 1).all()
     torch.testing.assert_close(stored.next_obs[:, 0], stored.obs[:, 0] + 0.02 * stored.obs[:, 1])
     assert summary.mean_return == summary.mean_length
+
+
+def test_the_usual_capacity_grows_with_a_vast_batch():
+    capacities = [DQNConfig(**given).filled({}).capacity for given in ({}, {"num_envs": 10**6}, {"capacity": 9})]
+    assert capacities == [500_000, 8 * 10**6, 9]

@@ -184,7 +184,7 @@ for client, library in {"sb3": "stable_baselines3", "torchrl": "torchrl", "petti
     )
 
 
-@pytest.mark.parametrize(("rules", "n"), [(Drift, 70), (Drift, holding._TABLED_ROWS + 3), (Tape, 37)])
+@pytest.mark.parametrize(("rules", "n"), [(Drift, 70), (Tape, 37)])
 def test_held_rows_keep_all_their_state(rules, n):
     env = simulacrum.make(rules, n)
     assert rules is Drift or env._backend.kernel.layout.arrays

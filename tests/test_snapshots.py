@@ -6,7 +6,7 @@ from .support import assert_same, make, play, random_actions
 
 
 @pytest.mark.parametrize("rules", ["forager", Coins])
-def test_copied_rows_play_as_their_originals(rules, backend):
+def test_copied_rows_play_as_their_originals(rules, backend, lanes_on):
     env = make(rules, 37, backend, max_steps=3)
     env.reset(seed=0)
     actions = random_actions(env, 4)

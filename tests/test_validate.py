@@ -165,3 +165,8 @@ def test_built_in_games(name):
     report = simulacrum.validate(name, steps=40, num_envs=4, backends=["simd"] if rare or name == "acrobot" else None)
     assert "reference" in report.passed and "simd" in report.passed["backends"]
     assert rare or not report.never_seen
+
+
+def test_a_record_too_large_for_memory_is_refused():
+    with pytest.raises(MemoryError, match=r"recording 1000000000 steps of 1,000 rows needs at least"):
+        simulacrum.validate("cartpole", num_envs=1000, steps=10**9)

@@ -25,7 +25,6 @@ fmod, mix = triton_parts.fmod, triton_parts.mix
 @triton.jit(do_not_specialize=["n"])
 """
 _THREADS = 128
-_LONG = 600  # Lines.
 _ELEMENTS_AT_ONCE = 2048
 
 
@@ -139,17 +138,15 @@ class TritonProgram:
         with source.indented(f"def rows({', '.join(['n: tl.int64', *names])}):"):
             emit(k := TritonLanes(source, block))
         self.block, self.function = block, load_source(_HEADER + "\n".join(source.lines) + "\n")["rows"]
-        # Left to itself, ptxas spills a few values of a long kernel with registers to spare.
-        self._options = {**EXACT, "maxnreg": 255 if len(source.lines) > _LONG else None}
         # With one row for each thread, there is nothing to coalesce.
         self._passes: Any = functools.partial(chosen_passes, coalesce=k.shares_rows)
 
     def compile(self, tensors: Sequence[torch.Tensor]) -> Any:
         with self._passes():
-            return self.function.warmup(1, *tensors, grid=(1,), **self._options)
+            return self.function.warmup(1, *tensors, grid=(1,), **EXACT)
 
     def run(self, n: int, tensors: Sequence[torch.Tensor]) -> None:
         # NumPy is the interpreter.
         with torch.cuda.device(tensors[0].get_device()), np.errstate(all="ignore"), self._passes():
-            self.function[(-(-n // self.block),)](n, *(x.detach() for x in tensors), **self._options)
+            self.function[(-(-n // self.block),)](n, *(x.detach() for x in tensors), **EXACT)
         self._passes = nullcontext

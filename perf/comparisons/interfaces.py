@@ -1,6 +1,8 @@
 """Calls other than a plain step: the clients, and paths that were once far slower than they had to be."""
 
+from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from simulacrum import timing
 from .. import clients
 from .base import Comparison, Pair, each, need, stepper
 
+_MIXED = ["cartpole", "pendulum"]
 _PACKAGES = {"sb3": "stable_baselines3", "gymnasium_single": "gymnasium"}
 
 
@@ -21,18 +24,26 @@ def _client(name: str, n: int, device: torch.device) -> Pair:
     return (clients.CLIENTS | clients.SINGLE)[name](n), clients.RIVALS[name](n)
 
 
-def _against_step(name: Any, method: str, n: int, device: torch.device) -> Pair:
+def _against_step(name: Any, use: Callable[[simulacrum.Env], Any], n: int, device: torch.device) -> Pair:
     env = simulacrum.make(name, n)
     step = timing.stepper(env)
-    return partial(env.scripted_actions, "greedy") if method == "greedy" else getattr(env, method), step
+    return timing.settled(partial(use, env), device), step
+
+
+def _mixed_step(n: int, device: torch.device) -> tuple[timing.Call, int]:
+    env = simulacrum.make(_MIXED, n)
+    env.reset(seed=0)
+    return timing.settled(partial(env.step, env.sample_actions()), device), n * env.bytes_per_step
+
+
+def _mixed_against_members(n: int, device: torch.device) -> Pair:
+    members = [stepper(name, n // 2, device) for name in _MIXED]
+    return _mixed_step(n, device)[0], lambda: [step() for step in members]
 
 
 def _mixed_against_copy(n: int, device: torch.device) -> Pair:
-    env = simulacrum.make(["cartpole", "pendulum"], n)
-    env.reset(seed=0)
-    return timing.settled(partial(env.step, env.sample_actions()), device), timing.copier(
-        n * env.bytes_per_step, device
-    )
+    step, nbytes = _mixed_step(n, device)
+    return step, timing.copier(nbytes, device)
 
 
 def _against_quarters(name: str, n: int, device: torch.device) -> Pair:
@@ -49,10 +60,18 @@ COMPARISONS: list[Comparison] = [
     *each("cartpole-client-gymnasium-single-vs-its-own", 1.3, partial(_client, "gymnasium_single"), (1,)),
     *each("connect_four-client-pettingzoo-vs-its-own", 2, partial(_client, "pettingzoo"), (1,)),
     *each("mixed-vs-copy", 0.15, _mixed_against_copy, (2**18,)),
-    *each(
-        "bucket_brigade-sample-actions-vs-step", 1, partial(_against_step, "bucket_brigade", "sample_actions"), (8192,)
+    *each("mixed-vs-its-members", 0.25, _mixed_against_members, (256,)),
+    *(
+        x
+        for name, label, use, at_least, n in (
+            ("bucket_brigade", "sample-actions", methodcaller("sample_actions"), 1, 8192),
+            ("bucket_brigade", "observe", methodcaller("observe"), 1, 2**17),
+            ("bucket_brigade", "firefighters", methodcaller("scripted_actions", "firefighter"), 1, 8192),
+            ("bucket_brigade", "snapshot", methodcaller("snapshot"), 4, 8192),
+            ("connect_four", "greedy-player", methodcaller("scripted_actions", "greedy"), 0.4, 8192),
+            ("connect_four", "legal-actions", methodcaller("legal_actions"), 0.15, 8192),
+        )
+        for x in each(f"{name}-{label}-vs-step", at_least, partial(_against_step, name, use), (n,))
     ),
-    *each("bucket_brigade-observe-vs-step", 1, partial(_against_step, "bucket_brigade", "observe"), (2**17,)),
-    *each("connect_four-greedy-player-vs-step", 0.03, partial(_against_step, "connect_four", "greedy"), (2**17,)),
     *each("cartpole-vs-four-quarters", 0.7, partial(_against_quarters, "cartpole"), (2**23,)),
 ]

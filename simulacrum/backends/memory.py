@@ -1,6 +1,7 @@
 """A kernel's packed state, and the way between it and the spec's tensors."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from simulacrum.fuser.intervals import contains
 from simulacrum.fuser.ir import Cell, Interval, guard_elements
 from simulacrum.fuser.layout import INTEGERS, Array, Layout, Slot
 from simulacrum.game import Game
+from simulacrum.kernels import snapshots
 
 
 def guarded(array: Array, rows: int, device: torch.device) -> Tensor:
@@ -28,6 +30,7 @@ class Memory:
             for name, bank in layout.banks.items()
         }
         self.tensors |= {array.name: guarded(array, self.rows, device) for array in layout.arrays.values()}
+        self._by_row = dict(self.tensors)
         for name, array in layout.shared.items():
             self.tensors[array.name] = game.shared[name].to(device, copy=True).contiguous()
         self.tensors |= {name: table.to(device) for name, table in tables.items()}
@@ -56,14 +59,43 @@ class Memory:
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
         """Some rows as they are packed, each tensor [rows, ...]."""
-        blocks, lanes = rows // self.layout.lanes, rows % self.layout.lanes
-        banks = {name: self.tensors[name][blocks, :, lanes] for name in self.layout.banks}
-        return banks | {array.name: self.tensors[array.name][rows] for array in self.layout.arrays.values()}
+        taken = self.room_for(count := rows.shape[0])
+        self._take(count, *taken.values(), rows.contiguous())
+        return taken
 
     def put(self, taken: Mapping[str, Tensor], rows: Tensor) -> None:
-        blocks, lanes = rows // self.layout.lanes, rows % self.layout.lanes
-        for name, tensor in taken.items():
-            self.tensors[name][(blocks, slice(None), lanes) if name in self.layout.banks else rows] = tensor
+        """`taken` has one row, or as many as `rows`."""
+        count, copies = rows.shape[0], [taken[name] for name in self._by_row]
+        if copies[0].shape[0] == count:
+            self._put(count, *(x.contiguous() for x in copies), rows.contiguous())
+        else:
+            copies = [x.contiguous().expand(count, -1) for x in copies]
+            self.mover(copies, back=True)(count, *copies, rows.contiguous())
+
+    def room_for(self, count: int) -> dict[str, Tensor]:
+        return {name: x.new_empty((count, x.shape[1])) for name, x in self._by_row.items()}
+
+    def mover(self, copies: Iterable[Tensor], back: bool, bound: bool = False) -> Callable[..., object]:
+        """Gives a call that takes a count, tensors like `copies` unless those are `bound`, and the row numbers."""
+        layout, state, copies = self.layout, list(self._by_row.values()), list(copies)
+        kernel = snapshots.move.prepare(
+            *state,
+            *copies,
+            state[0].new_empty(1, dtype=torch.int64),
+            block_rows=layout.lanes,
+            planes=tuple(bank.planes for bank in layout.banks.values()),
+            sizes=tuple(array.size for array in layout.arrays.values()),
+            back=back,
+        )
+        return kernel.given(*state, *copies * bound)
+
+    @functools.cached_property
+    def _take(self) -> Callable[..., object]:
+        return self.mover(self.room_for(1).values(), back=False)
+
+    @functools.cached_property
+    def _put(self) -> Callable[..., object]:
+        return self.mover(self.room_for(1).values(), back=True)
 
     def excess(self, state: Mapping[str, Tensor]) -> dict[Cell, Interval]:
         """The cells whose values lie outside what the kernel assumes, with the interval that they span."""

@@ -156,8 +156,8 @@ class SimdLauncher(Launcher):
             self._raise_fault(status)
 
     def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
-        padded = mask.new_zeros(self.memory.rows)
-        padded[: len(mask)] = mask
+        spare = self.memory.rows - self.memory.n
+        padded = torch.constant_pad_nd(mask, (0, spare)) if spare else mask.contiguous()
         if status := self._entries["reset"](self._address, padded.data_ptr(), 0, self._threads(), *map(_address, view)):
             self._raise_fault(status)
 

@@ -171,5 +171,10 @@ class DQNConfig(Config):
         **{"scale_observations": True, "indicators": 0, "episodes": 16_384},
     }
 
+    def filled(self, defaults: Mapping[str, Any]) -> Any:
+        """A capacity that was not given holds a few steps of every row, however many there are."""
+        decided = super().filled(defaults)
+        return decided.replace(capacity=self.capacity or max(decided.capacity, 8 * decided.num_envs))
+
 
 CONFIGS: dict[str, Any] = {"ppo": PPOConfig, "dqn": DQNConfig}

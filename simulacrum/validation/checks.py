@@ -13,10 +13,10 @@ from simulacrum import rng
 from simulacrum.actions import as_literal
 from simulacrum.backends.fused import Fusion
 from simulacrum.compare import first_difference
-from simulacrum.devices import resolve_device
+from simulacrum.devices import check_room, resolve_device
 from simulacrum.env import Env
 from simulacrum.errors import FusionError, HiddenState, InvariantViolation, KernelMismatch, RowsInteract
-from simulacrum.factory import available_backends, describe, make
+from simulacrum.factory import available_backends, check_memory, describe, make
 from simulacrum.game import CPU
 from simulacrum.settings import whole_number
 from simulacrum.validation import search
@@ -94,6 +94,7 @@ def _source_of(named: Any) -> str:
 class _Validation:
     def __init__(self, env: Any, options: dict[str, Any], reference: Any, seed: int, n: int, backends: Any) -> None:
         self.game = describe(env, n, **options)
+        check_memory(self.game, n, CPU)
         self.options, self.seed, self.n = options, seed, n
         self.report = Report(self.game.name)
         self.scenarios: list[Scenario] = []
@@ -147,9 +148,12 @@ class _Validation:
         return search.Search(self.fusion, reference, self.seed) if self.fusion else None
 
     def record_scenarios(self, policies: Mapping[str, Policy], steps: int) -> None:
+        scripted = {**self.game.build(self.n).scripted_policies(), **policies}
+        each_step = sum(spec.nbytes for spec in (*self.game.outputs, *self.game.fields.values()))
+        check_room(each_step * self.n * steps * (1 + len(scripted)), CPU, f"recording {steps} steps of {self.n:,} rows")
         generator = torch.Generator().manual_seed(self.seed)
         every = {"random and held actions": mixed_policy(self.env(self.n, debug=True), self.game.actions, generator)}
-        every |= {**self.game.build(self.n).scripted_policies(), **policies}
+        every |= scripted
         for number, (name, policy) in enumerate(every.items()):
             seeds = rng.instance_seed_torch(self.seed, torch.arange(self.n) + number * self.n)
             self._record(name, self.env(self.n, debug=True), policy, steps, seeds, None)
