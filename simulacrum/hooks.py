@@ -79,7 +79,7 @@ class RunningHook:
             with running_rules():
                 result = self._hook(*given)
             results.append(result[start - at :])
-        return results[0] if len(results) == 1 else torch.cat(results)
+        return torch.cat(results)  # A copy even of one piece, which may be a tensor of the rules' own.
 
 
 @contextmanager

@@ -56,6 +56,12 @@ def lanes_on(backend):
 
 
 @pytest.fixture
+def no_first_use_check(monkeypatch):
+    """For tests that compare a kernel with its rules themselves. The check is slow in the interpreter."""
+    monkeypatch.setattr("simulacrum.backends.fused.check_against_rules", lambda *arguments: None)
+
+
+@pytest.fixture
 def in_tmp(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path

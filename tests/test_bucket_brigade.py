@@ -58,8 +58,7 @@ def test_reference_torch_and_simd_agree(name):
 
 @needs_triton
 @pytest.mark.parametrize("name", list(GAMES)[: None if EVERY_NTH == 1 else 4])
-def test_triton_agrees(name, monkeypatch):
-    monkeypatch.setattr("simulacrum.backends.fused.check_against_rules", lambda *arguments: None)
+def test_triton_agrees(name, no_first_use_check):
     assert_matches_torch("bucket_brigade", "triton", n=5, steps=5, **GAMES[name] | {"max_steps": 2})
 
 

@@ -140,7 +140,7 @@ def test_triton_either_side_of_a_block(n, tuning, generated):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_other_settings(backend, name):
+def test_other_settings(backend, name, no_first_use_check):
     assert_matches_reference(make("forager", 29, backend, **SETTINGS[name]), 8, **SETTINGS[name])
 
 

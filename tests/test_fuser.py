@@ -161,12 +161,14 @@ IDIOMS = {
 
 @pytest.mark.parametrize("backend", FUSED)
 @pytest.mark.parametrize("name", IDIOMS)
-def test_idioms(name, backend):
+def test_idioms(name, backend, request):
+    if backend == "triton":
+        request.getfixturevalue("no_first_use_check")
     assert_matches_torch(IDIOMS[name], backend, n=19, steps=4)
 
 
 @pytest.mark.parametrize("backend", FUSED)
-def test_float_edges(backend):
+def test_float_edges(backend, no_first_use_check):
     assert_matches_torch(FloatEdges, backend, n=250 if backend == "simd" else 32, steps=2)
 
 
@@ -177,8 +179,7 @@ def test_whole_games_on_simd(rules):
 
 @needs_triton
 @pytest.mark.parametrize("rules", [Coins, *USER_GAMES], ids=lambda rules: rules.__name__)
-def test_whole_games_on_triton(rules, monkeypatch):
-    monkeypatch.setattr("simulacrum.backends.fused.check_against_rules", lambda *arguments: None)  # This is the same.
+def test_whole_games_on_triton(rules, no_first_use_check):
     assert_matches_torch(rules, "triton", n=3, steps=2, max_steps=2)
 
 

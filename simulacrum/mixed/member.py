@@ -74,12 +74,7 @@ class Member:
         rows, model = self.rows, self._model(size)
 
         def prepared(features: Tensor) -> Callable[..., Any]:
-            if (
-                features.dim() != 2
-                or len(features) != len(rows)
-                or features.shape[1] > size
-                or features.device != rows.device
-            ):
+            if features.shape[:-1] != rows.shape or features.shape[1] > size or features.device != rows.device:
                 raise ValueError(
                     f"{adapter.name}'s adapter gave {list(features.shape)} on {features.device} for {len(rows)} rows"
                 )
