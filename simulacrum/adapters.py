@@ -70,6 +70,8 @@ class Adapter:
 
     def checked_features(self, obs: Any) -> Tensor:
         features = self.features(obs)
+        if not isinstance(features, Tensor):
+            raise TypeError(f"{self.name}'s adapter must give its features as a tensor, got {type(features).__name__}")
         if features.dim() != 2 or features.shape[1] != self._features:
             raise ValueError(
                 f"{self.name}'s adapter declared {self._features} features, and gave {list(features.shape)}"

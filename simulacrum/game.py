@@ -77,7 +77,9 @@ class Game(Interface):
         self.row_tunables = tunables.keys() - self.shared.keys()
 
         rules.episodes -= 1
+        built = {name for name, value in vars(rules).items() if value is not None}
         runner.start(torch.ones(n, dtype=torch.bool))
+        self.builds_lazily = any(value is not None and name not in built for name, value in vars(rules).items())
         state = runner.state() | {name: x for name, x in tunables.items() if name in self.row_tunables}
         self.fields = {name: Spec.of_rows(tensor) for name, tensor in state.items()}
         runner.bind({name: tensor.clone() for name, tensor in state.items()})

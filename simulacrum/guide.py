@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from simulacrum.game import Game
+from simulacrum.hook_rules import stateless
 from simulacrum.hooks import Hook, RunningHook
 from simulacrum.interface import Interface
 from simulacrum.kernels import legal as kernels
@@ -81,7 +82,7 @@ class RulesGuide(Guide):
 
     @functools.cached_property
     def _rules(self) -> Any:
-        return self.game.build(min(self.n, _ROWS_AT_ONCE) if self.device.type == "cpu" else self.n, self.device)
+        return stateless(self.game, min(self.n, _ROWS_AT_ONCE) if self.device.type == "cpu" else self.n, self.device)
 
     @functools.cached_property
     def _players(self) -> dict[str, RunningHook]:
@@ -130,9 +131,15 @@ def takes_seeds(policy: Any) -> bool:
 def _player(game: Game, name: str, rules: Any) -> Hook:
     policy = rules.scripted_policies()[name]
     seeded = takes_seeds(policy)
-    return lambda obs, seeds: game.actions.conform(
-        policy(obs, seeds=seeds) if seeded else policy(obs), rules.n, rules.device
-    )
+
+    def play(obs: Any, seeds: Tensor) -> Tensor:
+        actions = policy(obs, seeds=seeds) if seeded else policy(obs)
+        try:
+            return game.actions.conform(actions, rules.n, rules.device)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"the player {name!r} gave unfit actions: {error}") from None
+
+    return Hook(play, policy)
 
 
 def _context(actions: int, rules: Any) -> Hook:
@@ -141,7 +148,7 @@ def _context(actions: int, rules: Any) -> Hook:
         given = seeds.new_zeros((rules.n, actions, 0)) if given is None else given
         return _columns(given, (rules.n, actions), rules.device, "action_context(obs)")
 
-    return context
+    return Hook(context, getattr(rules, "action_context", None))
 
 
 def _columns(given: Any, leading: tuple[int, ...], device: torch.device, hook: str) -> Tensor:

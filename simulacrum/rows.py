@@ -1,8 +1,9 @@
 """Chosen rows of a batch, and copies of their state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,9 @@ def row_numbers(rows: Any, n: int, device: torch.device, distinct: bool = False)
     if rows is None or isinstance(rows, slice):
         return torch.arange(n, device=device)[rows or slice(None)]
     try:
-        given = rows if isinstance(rows, Tensor) else torch.as_tensor(rows)
+        given = (
+            rows if isinstance(rows, Tensor) else torch.as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows)
+        )
         given = given if given.dim() else given[None]
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"rows must be row numbers or a bool mask, got {rows!r}") from error
@@ -60,6 +63,9 @@ class Snapshot:
         tensors = self._packed.tensors
         numbers = row_numbers(rows, len(self), next(iter(tensors.values())).device)
         return Snapshot(self._game, self._packed._replace(tensors={name: x[numbers] for name, x in tensors.items()}))
+
+    def __iter__(self) -> Iterator["Snapshot"]:
+        return (self[row] for row in range(len(self)))
 
     def state_dict(self) -> dict[str, Tensor]:
         """These rows in the format of `Env.state_dict`, less any shared tunables. `Env.restore` takes it too."""

@@ -12,6 +12,7 @@ from simulacrum.adapters import Sizes
 from simulacrum.kernels import lanes
 from simulacrum.learn import ppo
 from simulacrum.learn.config import PPOConfig
+from simulacrum.learn.loading import load_policy
 
 from .support import DEVICE_OF, assert_same, make
 from .test_turn_based import Shelves
@@ -175,14 +176,41 @@ def test_a_switch_truncates_its_rows_and_leaves_the_rest():
         env.switch("acrobot")
 
 
+class Angle(Adapter):
+    def feature_count(self):
+        return 1
+
+    def features(self, obs):
+        return obs[:, 2:3]
+
+
+def test_a_checkpoint_needs_the_adapters_that_it_was_trained_with(tmp_path):
+    names, options = ["cartpole", "pendulum"], {"backend": "torch", "max_steps": 4}
+    config, adapters = PPOConfig(steps=64, num_envs=8, horizon=8, episodes=4), {"cartpole": Angle}
+    ppo.train(names, config, run_dir=tmp_path, adapters=adapters, **options)
+    load_policy(tmp_path, simulacrum.make(names, 2, adapters=adapters, **options))
+    saved, message = (tmp_path / "checkpoint.safetensors").read_bytes(), "saw cartpole through Angle with 1 features"
+    with pytest.raises(ValueError, match=message):
+        load_policy(tmp_path, simulacrum.make(names, 2, **options))
+    with pytest.raises(ValueError, match=message):
+        ppo.train(names, PPOConfig(steps=128), resume=tmp_path, **options)
+    assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("adapters", "message"),
+    [
+        ({"pole": Angle}, "adapters has the key 'pole'"),
+        ({"cartpole": Angle("cartpole", SEEN, spaces.Discrete(2))}, "must be a subclass of Adapter"),
+        ({"cartpole": type("Host", (Angle,), {"features": lambda _, x: x.numpy()})}, "as a tensor, got ndarray"),
+    ],
+)
+def test_unfit_adapters_are_named(adapters, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        simulacrum.make(["cartpole"], backend="torch", adapters=adapters).reset()
+
+
 def test_a_users_adapter_and_a_members_mask():
-    class Angle(Adapter):
-        def feature_count(self):
-            return 1
-
-        def features(self, obs):
-            return obs[:, 2:3]
-
     env = simulacrum.make(
         {"pole": "cartpole", "shelves": Shelves},
         2,

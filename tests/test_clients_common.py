@@ -73,6 +73,15 @@ class Bids(BatchedEnv):
         return {"coins": self.coins}
 
 
+class OpenBids(Bids):
+    """Part of what the seats see has no seat axis."""
+
+    observation_space = None
+
+    def observe(self):
+        return {"own": self.coins[..., None], "total": self.coins.sum(1).float()}
+
+
 class Tape(BatchedEnv):
     """A field so large that a kernel keeps it as an array, apart from the packed ones."""
 

@@ -12,7 +12,7 @@ from pettingzoo.utils import parallel_to_aec
 from simulacrum.clients.pettingzoo import PettingZooAECEnv, PettingZooParallelEnv
 
 from .support import assert_same
-from .test_clients_common import Bids, Record, shared_kernels  # noqa: F401
+from .test_clients_common import Bids, OpenBids, Record, shared_kernels  # noqa: F401
 
 AT_ONCE = {"bucket_brigade": {"backend": "torch", "max_steps": 5}, Bids: {}}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pettingzoo.test")
@@ -24,6 +24,14 @@ def test_parallel_checks(rules):
     checks.parallel_api_test(make(), 20)
     checks.parallel_seed_test(make)
     checks.api_test(parallel_to_aec(make()), 20)
+
+
+def test_every_agent_sees_what_has_no_seat_axis():
+    checks.parallel_api_test(env := PettingZooParallelEnv(OpenBids, backend="torch"), 20)
+    seen = env.reset(seed=0)[0]
+    assert all(obs in env.observation_space(agent) for agent, obs in seen.items())
+    first, second = (obs["observation"] for obs in seen.values())
+    assert first["total"] == second["total"] == first["own"] + second["own"]
 
 
 @pytest.mark.parametrize("rules", ["connect_four", "leduc"])

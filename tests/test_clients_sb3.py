@@ -14,7 +14,7 @@ from simulacrum.clients.gymnasium import GymnasiumEnv
 from simulacrum.clients.sb3 import SB3VecEnv
 
 from .support import assert_same
-from .test_clients_common import GAMES, Bids, Drift, Record, shared_kernels  # noqa: F401
+from .test_clients_common import GAMES, Bids, Drift, OpenBids, Record, shared_kernels  # noqa: F401
 
 
 @pytest.fixture
@@ -72,6 +72,13 @@ def test_ppo_learns_cartpole(one_thread):
 def test_other_spaces_train(rules, learner, policy, options, one_thread):
     model = learner(policy, VecMonitor(VecFrameStack(SB3VecEnv(rules, 4), 2)), seed=0, **options).learn(64)
     assert model.ep_info_buffer
+
+
+def test_a_scalar_observation_gets_an_axis(one_thread):
+    env = SB3VecEnv(OpenBids, 4, backend="torch")
+    assert PPO("MultiInputPolicy", VecMonitor(env), n_steps=16, n_epochs=1, seed=0).learn(64).ep_info_buffer
+    obs = env.reset()
+    assert_same(obs["total"], obs["own"].sum(1).astype(np.float32))
 
 
 def test_attributes_methods_and_rendering():

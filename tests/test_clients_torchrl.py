@@ -11,7 +11,7 @@ import simulacrum
 from simulacrum.clients.torchrl import TorchRLEnv
 
 from .support import assert_same
-from .test_clients_common import GAMES, Bids, Drift, Record, shared_kernels  # noqa: F401
+from .test_clients_common import GAMES, Bids, Drift, OpenBids, Record, shared_kernels  # noqa: F401
 
 Collector = getattr(collectors, "Collector", None) or collectors.SyncDataCollector
 
@@ -33,6 +33,12 @@ def test_check_env_specs(game, n):
     env = TorchRLEnv(rules, n, **options)
     assert (env.batch_size, env.device) == ((n,), torch.device("cpu"))
     check_env_specs(env, break_when_any_done=False)
+
+
+def test_every_agent_sees_what_has_no_seat_axis():
+    check_env_specs(env := TorchRLEnv(OpenBids, 3, backend="torch"), break_when_any_done=False)
+    seen = env.rollout(4)["next", "agents", "observation"]
+    assert_same(seen["total"], seen["own"].sum(2).expand(-1, -1, 2).float())
 
 
 @pytest.mark.parametrize("way", ["rollout", "transformed", "collector"])

@@ -62,6 +62,7 @@ class Dials(BatchedEnv):
             "mixed": mixed,
             "torch draws": lambda obs: obs["x"] + torch.rand_like(obs["x"]),
             "python draws": lambda obs: obs["x"] + random.random(),
+            "rare draws": lambda obs: obs["x"] + (random.random() < 1e-9),
             "across rows": lambda obs: obs["x"] - obs["x"].amax(0),
             "branching": lambda obs: obs["x"] if obs["on"].any() else -obs["x"],
             "counting": counting,
@@ -121,6 +122,90 @@ def test_what_cannot_be_fused_goes_on_in_torch(name, at_once):
     assert_same(*results)
 
 
+SHIFT, SETTINGS, NETWORK = 0.0, {"shift": 0.0}, torch.nn.Linear(2, 2)
+
+
+def shifted(x):
+    return x + SHIFT
+
+
+class Outward(Dials):
+    shift = 0.0
+
+    def __init__(self, n, given=None, **base):
+        super().__init__(n, **base)
+        self.given, self.bias, self.copied = given, NETWORK.bias.detach(), SHIFT
+
+    def scripted_policies(self):
+        calls = [0]
+
+        def counting(obs):
+            calls[0] += 1
+            return obs["x"] + (calls[0] > 20)
+
+        return {
+            "global": lambda obs: shifted(obs["x"]),
+            "class": lambda obs: obs["x"] + self.shift,
+            "closure": lambda obs: self.given(obs["x"]),
+            "copied": lambda obs: obs["x"] + self.copied,
+            "dict": lambda obs: obs["x"] + SETTINGS["shift"],
+            "network": lambda obs: NETWORK(obs["x"]),
+            "alias": lambda obs: obs["x"] + self.bias,
+            "counting": counting,
+        }
+
+
+@pytest.mark.parametrize("changes_at", [1, 5])
+@pytest.mark.parametrize("name", Outward(1).scripted_policies())
+def test_fusing_freezes_nothing_outside_the_rules(name, changes_at, monkeypatch):
+    monkeypatch.setattr(hooks, "FUSE_AFTER", 5000)  # The third call.
+    shift = 0.0
+    envs = [simulacrum.make(Outward, 3, backend=x, given=lambda x: x + shift) for x in ("simd", "torch")]
+    for env in envs:
+        env.reset(seed=0)
+    for call in range(25):
+        if call == 4 and changes_at == 5:
+            assert is_fused(envs[0], name) == (name in ("global", "class", "closure", "copied"))
+        if call == changes_at:
+            shift = 1.0
+            monkeypatch.setitem(globals(), "SHIFT", 1.0), monkeypatch.setitem(SETTINGS, "shift", 1.0)
+            monkeypatch.setattr(Outward, "shift", 1.0), NETWORK.bias.data.add_(1)
+        assert_same(*(env.scripted_actions(name) for env in envs), call)
+
+
+class Lazy(Dials):
+    def _reset_instances(self, mask):
+        if not hasattr(self, "offsets"):
+            self.offsets, self.age = torch.tensor([1.0, 2.0]), self.t.clone()
+
+    def state_tensors(self):
+        return {"age": self.age}
+
+    def scripted_policies(self):
+        return {"table": lambda obs: self.offsets + torch.zeros_like(self.age)[:, None] + self.t.new_zeros(2)}
+
+
+@pytest.mark.parametrize("backend", ["simd", "torch"])
+def test_players_have_the_tables_of_the_first_reset(backend, at_once):
+    env = simulacrum.make(Lazy, 3, backend=backend)
+    env.reset(seed=0)
+    assert env.scripted_actions("table").tolist() == [[1, 2]] * 3 and is_fused(env, "table") == (backend == "simd")
+
+
+@pytest.mark.parametrize("field", ["age", "t", "keys"])
+def test_a_player_that_reads_state_is_refused(field, at_once):
+    class Peeking(Lazy):
+        def scripted_policies(self):
+            return {"peek": lambda obs: obs["x"] * (getattr(self, field) > 0)[:, None], "flat": lambda obs: obs["on"]}
+
+    env = simulacrum.make(Peeking, 3)
+    env.reset(seed=0)
+    with pytest.raises(RuntimeError, match=f"reads self.{field}, which is state"):
+        env.scripted_actions("peek")
+    with pytest.raises(TypeError, match="the player 'flat' gave unfit actions"):
+        env.scripted_actions("flat")
+
+
 def test_a_kernel_that_differs_is_not_used(at_once, monkeypatch):
     right = hooks._Fused.__call__
     monkeypatch.setattr(hooks._Fused, "__call__", lambda *given: right(*given) ^ 1)
@@ -160,7 +245,8 @@ class Priced(BatchedEnv):
         return self.price.expand(self.n, *self.shape)
 
     def scripted_policies(self):
-        return {"loyal": lambda obs: self.favourite}
+        held = self.favourite
+        return {"loyal": lambda obs: self.favourite, "holding": lambda obs: held}
 
 
 @pytest.mark.parametrize("backend", ["simd", "torch"])
@@ -171,7 +257,7 @@ def test_hooks_see_tuned_values(backend, at_once):
     assert env.legal_actions().context[:2].tolist() == [[0, 5], [1, 5]]
     env.tune(price=8, favourite=favourite)
     assert env.legal_actions().context[-2:].tolist() == [[0, 8], [1, 8]]
-    assert_same(env.scripted_actions("loyal"), favourite)
+    assert_same([env.scripted_actions(name) for name in ("loyal", "holding")], [favourite] * 2)
 
 
 def test_what_a_kernel_would_read_is_checked():

@@ -73,6 +73,16 @@ def test_teams(settings, best):
     assert result.details["instead"]["fives"]["mean_return"] == pytest.approx(4 / 3, abs=0.2)
 
 
+def test_a_faulty_player_that_nobody_asked_for_does_not_cost_the_result():
+    class Faulty(Match):
+        def scripted_policies(self):
+            return {"zeros": lambda obs: torch.zeros(self.n, 2).long(), **super().scripted_policies()}
+
+    with pytest.warns(UserWarning, match="player 'zeros' failed.*bad action"):
+        result = ppo.train(Faulty, quick(steps=2048), kind="team", backend="torch")
+    assert list(result.details["instead"]) == ["uniform", "fives"]
+
+
 class Contest(Match):
     """The agents' rewards add up to nothing, and what they see has no agent axis, or only in part."""
 

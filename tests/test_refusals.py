@@ -1,6 +1,7 @@
 """Rules that cannot be fused. Each marks with a comment the line that the error must name."""
 
 import random
+import threading
 import warnings
 
 import numpy as np
@@ -155,6 +156,34 @@ def python_random(self, actions):
     return self.x[:, 0] + random.random()  # here
 
 
+@refused("each time it is called")
+def rare_python_chance(self, actions):
+    return self.x[:, 0] + (random.random() < 1e-9)  # here
+
+
+@refused("each time it is called")
+def rare_numpy_chance(self, actions):
+    return self.x[:, 0] + (np.random.rand() < 1e-9)  # here
+
+
+@refused("'generator' changes")
+class OwnGenerator(Plain):
+    def __init__(self, n, **base):
+        super().__init__(n, **base)
+        self.generator = np.random.RandomState(0)
+
+    def reward(self, actions):
+        return self.x[:, 0] + (self.generator.rand() < 1e-9)  # here
+
+
+@refused("'chances' changes")
+class SamplesASpace(Plain):
+    chances = Discrete(10**9)
+
+    def reward(self, actions):
+        return self.x[:, 0] + bool(self.chances.sample() == 0)  # here
+
+
 @refused("torch's own random generator")
 def torch_random(self, actions):
     return torch.rand(self.n)  # here
@@ -240,6 +269,20 @@ def test_auto_runs_them_on_torch_with_one_warning(name):
     assert env.backend == "torch" and steps[-1].truncated.all()
     (warning,) = caught
     assert reason.split(" .*")[0] in str(warning.message) and warning.filename == __file__
+
+
+def test_another_threads_draws_are_not_the_rules():
+    done = threading.Event()
+
+    def draw():
+        while not done.wait(1e-4):
+            random.random(), np.random.rand()
+
+    (thread := threading.Thread(target=draw)).start()
+    try:
+        assert simulacrum.make(Plain, 5).backend == "simd"
+    finally:
+        done.set(), thread.join()
 
 
 def test_hidden_state_is_not_saved_in_part():

@@ -176,6 +176,23 @@ class TestFrames:
     def test_a_batch_that_grows(self):
         check_stacks(ReplayBuffer(40, frame_stack=True), [*stacks(50, 1, 99), *stacks(20, 9, 99), *stacks(50, 2, 99)])
 
+    def test_new_streams_cut_no_return_and_revive_no_frame(self):
+        generator = torch.Generator().manual_seed(0)
+        streams = [stacks(10**4, 1, 10**4) for _ in range(12)]
+        order = [int(torch.randint(1 + t // 25, (), generator=generator)) for t in range(300)]
+        batches = [next(streams[at]) | {"streams": [at]} for at in order]
+        for capacity in (13, 40):
+            buffer = ReplayBuffer(capacity, frame_stack=True)
+            for t, batch in enumerate(batches):
+                buffer.add(**batch)
+                kept = range(max(0, t + 1 - capacity), t + 1)
+                assert_same(buffer[[at % capacity for at in kept]].obs, torch.cat([batches[at]["obs"] for at in kept]))
+
+        buffer = ReplayBuffer(9, frame_stack=True, n_step=3, gamma=1)
+        for at in (0, 1, 0, 0):
+            buffer.add(**next(streams[at]), streams=[at])
+        assert buffer[0].reward == 3
+
     def test_n_steps_span_stacks(self):
         buffer, batches = ReplayBuffer(500, frame_stack=True, n_step=3), list(stacks(300, 2, 1000, still=True))
         for batch in batches:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -34,6 +35,13 @@ def test_one_row_fills_many_and_new_seeds_part_their_futures(backend):
         steps = play(large, [torch.full((40,), x) for x in (0, 1, 2)])
         assert min(2, len(steps[-1].obs.unique(dim=0))) == futures
     assert_same(small.restore(large.snapshot(slice(4, 7)))[0], large.observe()[4:7])
+
+
+def test_a_snapshot_iterates_over_its_rows():
+    env = make("forager", 3, "torch")
+    env.reset(seed=0)
+    rows = list(env.snapshot(np.arange(3)[::-1]))
+    assert_same(torch.cat([row.state_dict()["seeds"] for row in rows]), env.state_dict()["seeds"].flip(0))
 
 
 def test_refusals_change_nothing():

@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 
 from simulacrum.clients import rendering
 from simulacrum.clients.batch import Batch, first_info, row_of
-from simulacrum.clients.spaces import seats_act_at_once, space_of_seat
+from simulacrum.clients.spaces import observation_spaces, seats_act_at_once, seen_by_all, space_of_seat
 from simulacrum.extras import optional
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class _Table:
 
 
 class PettingZooParallelEnv(_Table, pettingzoo.ParallelEnv):
-    """For rules whose rewards, actions and observations all lead with a seat axis. All agents finish together."""
+    """For rules whose rewards and actions lead with a seat axis. All agents finish together."""
 
     _prefix = "agent"
 
@@ -110,11 +110,23 @@ class PettingZooParallelEnv(_Table, pettingzoo.ParallelEnv):
         if not seats_act_at_once(self.core.interface):
             other = "PettingZooAECEnv" if batch.turns else "the Gymnasium client"
             raise ValueError(f"{self.core.name} has no seats that act at once: use {other}")
-        return space_of_seat(batch.action_space, seat), space_of_seat(batch.observation_space, seat)
+        game = self.core.interface
+        self._common = seen_by_all(game)
+        parts = {
+            key: copy.deepcopy(space) if key in self._common else space_of_seat(space, seat)
+            for key, space in zip(game.observation, observation_spaces(game), strict=True)
+        }
+        obs = parts[None] if None in parts else spaces.Dict([(str(key), part) for key, part in parts.items()])
+        return space_of_seat(batch.action_space, seat), obs
+
+    def _seen_by(self, seat: int, part: Any, key: str | None = None) -> Any:
+        if type(part) is dict:
+            return {key: self._seen_by(seat, value, key) for key, value in part.items()}
+        return part.copy() if key in self._common else part[seat]
 
     def _observations(self, obs: Any) -> dict[str, Any]:
         whole = row_of(obs, 0)
-        by_agent = {agent: row_of(whole, seat) for seat, agent in enumerate(self.possible_agents)}
+        by_agent = {agent: self._seen_by(seat, whole) for seat, agent in enumerate(self.possible_agents)}
         if self._batch.masked:
             mask, start = self._batch.situation()["action_mask"][0], 0
             for agent, sizes in self._sizes.items():

@@ -24,6 +24,7 @@ class SB3VecEnv(VecEnv):
     """A batch, stepped by one kernel. Keywords go to `simulacrum.make`, and `core` is what that gives.
 
     The library's policies take only flat discrete spaces that count from 0, so other discrete spaces become such.
+    Nor do they take a `Box` with no axes, so that gets one.
     """
 
     def __init__(self, rules: Any, num_envs: int = 1, *, render_mode: str | None = None, **options: Any) -> None:
@@ -34,7 +35,9 @@ class SB3VecEnv(VecEnv):
         if not spec.continuous:
             space = spaces.MultiDiscrete(list(spec.sizes)) if spec.shape else spaces.Discrete(spec.sizes[0])
             self._low = spec.low.numpy() if space != batch.action_space else None
-        super().__init__(batch.n, batch.observation_space, space)
+        seen = _without_scalars(batch.observation_space)
+        self._widens = seen != batch.observation_space
+        super().__init__(batch.n, seen, space)
         if batch.screen:
             self.metadata["render_fps"] = batch.screen.fps
 
@@ -45,7 +48,7 @@ class SB3VecEnv(VecEnv):
 
     def reset(self) -> Any:
         obs, self._seed = self._batch.reset(self._seed), None
-        return obs
+        return _widened(obs, self.observation_space) if self._widens else obs
 
     def step_async(self, actions: np.ndarray) -> None:
         if self._low is not None:
@@ -55,6 +58,8 @@ class SB3VecEnv(VecEnv):
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         batch = self._batch
         obs, reward, terminated, truncated, extras, final_obs, finished = batch.step()
+        if self._widens:
+            obs, final_obs = (_widened(x, self.observation_space) for x in (obs, final_obs))
         if reward.ndim > 1:
             reward = batch.for_one_agent(reward, extras)
         if batch.turns:
@@ -122,3 +127,16 @@ class SB3VecEnv(VecEnv):
 
     def _call(self, method_name: str, row: int) -> Any:
         return self.env_method(method_name, indices=row)[0]
+
+
+def _without_scalars(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _without_scalars(part)) for key, part in space.items()])
+    scalar = isinstance(space, spaces.Box) and not space.shape
+    return spaces.Box(space.low[None], space.high[None], dtype=space.dtype) if scalar else space
+
+
+def _widened(obs: Any, space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _widened(part, space[key]) for key, part in obs.items()}
+    return obs.reshape(len(obs), *space.shape)

@@ -14,16 +14,19 @@ def observation_spaces(game: Interface) -> list[Space]:
 
 
 def seats_act_at_once(game: Interface) -> bool:
-    """Whether rewards, actions and observations all lead with a seat axis, even if there is only one seat."""
+    """Whether rewards and actions lead with a seat axis. For a single seat, the observation must too."""
     seats = game.transition[0].shape
-    shapes = [tuple(game.actions.shape), *(spec.shape for spec in game.observation.values())]
-    return "player" not in game.situation and len(seats) == 1 and all(shape[:1] == seats for shape in shapes)
+    leading = "player" not in game.situation and len(seats) == 1 and tuple(game.actions.shape)[:1] == seats
+    return leading and (game.seats > 1 or not seen_by_all(game))
+
+
+def seen_by_all(game: Interface) -> set[str | None]:
+    """The parts of the observation that have no seat axis."""
+    return {key for key, spec in game.observation.items() if spec.shape[:1] != (game.seats,)}
 
 
 def space_of_seat(space: Any, seat: int) -> Space:
     """One entry along a space's first axis."""
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, space_of_seat(part, seat)) for key, part in space.items()])
     if isinstance(space, spaces.MultiDiscrete):
         sizes, start = space.nvec[seat], space.start[seat]
         return spaces.MultiDiscrete(sizes, start=start) if sizes.ndim else spaces.Discrete(sizes, start=start)

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from simulacrum.clients.spaces import observation_spaces, seats_act_at_once
+from simulacrum.clients.spaces import observation_spaces, seats_act_at_once, seen_by_all
 from simulacrum.env import Env
 from simulacrum.extras import optional
 from simulacrum.interface import Spec
@@ -30,6 +30,7 @@ class Layout:
         self.game, self.device, self._rows = game, env.device, torch.Size([n])
         self.grouped, self.turns = seats_act_at_once(game), "player" in game.situation
         self._group = torch.Size([n, game.seats]) if self.grouped else self._rows
+        self._common = seen_by_all(game) if self.grouped else set()
         self.action_key = ("agents", "action") if self.grouped else "action"
         self.low = game.actions.low.to(self.device) if game.actions.sizes and game.actions.low.any() else None
 
@@ -52,6 +53,12 @@ class Layout:
     def pack(self, obs: Any, situation: dict[str, Tensor], rest: dict[str, Any], reward: Tensor | None = None) -> Any:
         """A tensordict of these, and of what `rest` already holds."""
         own = {} if self.grouped else rest
+        if self._common:
+            obs = (
+                {k: self._for_each_seat(x, k) for k, x in obs.items()}
+                if type(obs) is dict
+                else self._for_each_seat(obs)
+            )
         own["observation"] = self.tensordict(obs, self._group) if type(obs) is dict else obs
         if reward is not None:
             own["reward"] = reward
@@ -79,7 +86,10 @@ class Layout:
     def observation_spec(self) -> Any:
         game = self.game
         parts = zip(game.observation.items(), observation_spaces(game), strict=True)
-        obs = {key: self._values(spec, space) for (key, spec), space in parts}
+        obs = {
+            key: self._values(spec._replace(shape=(game.seats, *spec.shape)) if key in self._common else spec, space)
+            for (key, spec), space in parts
+        }
         own = {"observation": obs[None] if None in obs else self._composite(obs, self._group)}
         rest: dict[str, Any] = {}
         if game.masked:
@@ -109,6 +119,9 @@ class Layout:
 
     def done_spec(self) -> Any:
         return self._composite({name: self._values(Spec((1,), torch.bool)) for name in FLAGS})
+
+    def _for_each_seat(self, part: Tensor, key: str | None = None) -> Tensor:
+        return torch.stack([part] * self.game.seats, 1) if key in self._common else part
 
     def _values(self, spec: Spec, space: Any = None) -> Any:
         shape = (*self._rows, *spec.shape)

@@ -2,8 +2,10 @@
 
 import hashlib
 import inspect
+import pickle
 import random
 import sys
+import threading
 from collections import deque
 from typing import Any
 
@@ -16,6 +18,7 @@ from simulacrum.fuser.shadows import Shadows
 
 _DEPTH = 4
 _LARGE = 2**16
+GENERATORS = "random"  # The entry for Python's and NumPy's global generators.
 
 
 def fingerprint(rules: Any, shadows: Shadows, ignored: set[str]) -> dict[str, Any]:
@@ -29,6 +32,8 @@ def fingerprint(rules: Any, shadows: Shadows, ignored: set[str]) -> dict[str, An
             variables |= {k: v for k, v in method.__globals__.items() if k in method.__code__.co_names}
             variables |= inspect.getclosurevars(method).nonlocals
     variables |= vars(rules)
+    if "random" in named or threading.active_count() == 1:  # Otherwise another thread may be what draws.
+        variables[GENERATORS] = [variables.get(GENERATORS), random.random, np.random.rand]
     return {name: _summary(value, shadows, _DEPTH) for name, value in variables.items() if name not in ignored}
 
 
@@ -43,15 +48,24 @@ def _summary(value: Any, shadows: Shadows, depth: int) -> Any:
         return hashlib.sha256(value.tobytes()).digest()
     if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
         return repr(value)
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
+    if (state := _generator_state(value)) is not None:
+        return state
     if depth == 0 or inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
         return None
     if isinstance(value, list | tuple | deque | set):
         return len(value), [_summary(item, shadows, depth - 1) for item in list(value)[:_LARGE]]
     items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     if type(value).__module__.partition(".")[0] in ("logging", "gymnasium"):  # They cache as they are used.
-        return None
+        return _generator_state(items.get("_np_random"))
     return {key: _summary(item, shadows, depth - 1) for key, item in items.items()}
+
+
+def _generator_state(value: Any) -> Any:
+    """Of a generator, or of the one whose method this is."""
+    value = getattr(value, "__self__", None) if inspect.isroutine(value) else value
+    if isinstance(value, random.Random):
+        return object() if isinstance(value, random.SystemRandom) else value.getstate()
+    if isinstance(value, np.random.RandomState):
+        return pickle.dumps(value.get_state(legacy=False))
+    value = value.bit_generator if isinstance(value, np.random.Generator) else value
+    return pickle.dumps(value.state) if isinstance(value, np.random.BitGenerator) else None

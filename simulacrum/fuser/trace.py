@@ -75,8 +75,10 @@ def trace(game: Game, build: Builder) -> Program:
         faults: list[Exception] = []
         lowering = Lowering(tape, game, build, lambda name: _hidden_state(game, name, "carries data"))
         routines = {phase: _lower(lowering, calls[-1], faults) for phase, calls in second.items()}
-        if probe.python_change:
-            raise _hidden_state(game, probe.python_change, "changes")
+        if python_state.GENERATORS in probe.python_changes:
+            raise refusal(_VARIES, origins.line_that_changes(game.rules, python_state.GENERATORS))
+        if probe.python_changes:
+            raise _hidden_state(game, max(probe.python_changes), "changes")
         for phase, calls in second.items():
             line = origins.line_of_hook(game.rules, _HOOKS[phase])
             for other, reason in ((calls[0], _VARIES), (first[phase][-1], _SIZE_DEPENDENT)):
@@ -220,7 +222,7 @@ class _Probe:
         self.n = n
         self.shadows = Shadows(tape)
         self.tracer = Tracer(self.shadows, n, other_lengths)
-        self.python_change = ""
+        self.python_changes: set[str] = set()
 
     def run(self, phases: Sequence[str]) -> dict[str, list[Recording]]:
         game = self.game
@@ -239,9 +241,7 @@ class _Probe:
                 after_steps.append(python_state.fingerprint(self.runner.rules, self.shadows, ignored))
         # What the first reset or observation builds lazily is absent at first, and that is no change.
         for before, after in pairwise(after_steps):
-            for name in before.keys() & after.keys():
-                if before[name] != after[name]:
-                    self.python_change = max(self.python_change, name)
+            self.python_changes |= {name for name in before.keys() & after.keys() if before[name] != after[name]}
         return recordings
 
     def partial_reset(self) -> Recording:

@@ -35,13 +35,15 @@ class Checkpoint:
     literals: dict[str, str]  # The keywords for `make` that can be written as Python literals.
     steps: int
     tensors: Mapping[str, Tensor]
+    adapters: list[str] | None = None  # Of a mixed batch: each class's name, and how many features it gives.
 
     @classmethod
     def of(
         cls, env: Env, config: Config, options: Mapping[str, Any], steps: int, tensors: Mapping[str, Tensor]
     ) -> "Checkpoint":
         literals = {name: _literal(name, value) for name, value in options.items() if name not in _OF_THE_MACHINE}
-        return cls(config.algorithm, env.name, config.given(), {k: v for k, v in literals.items() if v}, steps, tensors)
+        kept = {name: text for name, text in literals.items() if text}
+        return cls(config.algorithm, env.name, config.given(), kept, steps, tensors, _adapters_of(env))
 
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
@@ -82,6 +84,12 @@ class Checkpoint:
     def check_env(self, env: Env) -> None:
         if env.name != self.env:
             raise ValueError(f"the checkpoint was trained on {self.env}, not {env.name}")
+        for adapter, saved, given in zip(env.interface.adapters, self.adapters or (), _adapters_of(env), strict=False):
+            if saved != given:
+                raise ValueError(
+                    f"the checkpoint saw {adapter.name} through {saved}, but this batch has {given}. "
+                    "From Python, pass the same adapters= as in training"
+                )
 
     def _header(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tensors"}
@@ -104,6 +112,10 @@ def shared(path: str | Path, world: World) -> Checkpoint:
 
 def algorithm_of(path: Any) -> str:
     return archive.read_header(file_of(path), FORMAT)["algorithm"]
+
+
+def _adapters_of(env: Env) -> list[str]:
+    return [f"{type(x).__name__} with {x.feature_count()} features" for x in env.interface.adapters]
 
 
 def _literal(name: str, value: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -48,15 +49,27 @@ def evaluate(
     )
     policy = next(player for player in players if isinstance(player, Policy))
 
-    def played(lineup: list[Any], count: int = episodes) -> Score:
-        policy.seed(seed)
-        result = score(env, lineup, count * members, seed)
-        return Score(*(world.join_rows(x.to(env.device), len(x) * world.size).cpu() for x in result))
+    def played(lineups: list[list[Any]], count: int = episodes, optional: str | None = None) -> list[Score]:
+        """A fault in an `optional` player, whom nobody asked for, must not cost the trained policy."""
+        results, fault = [], None
+        try:
+            for lineup in lineups:
+                policy.seed(seed)
+                results.append(score(env, lineup, count * members, seed))
+        except Exception as error:
+            if optional in (None, "uniform"):
+                raise
+            fault = error
+        if world.sum(torch.tensor([float(fault is not None)], device=env.device)).item():
+            if fault:
+                warnings.warn(f"the scripted player {optional!r} failed, so it is left out: {fault}", stacklevel=2)
+            return []
+        return [Score(*(world.join_rows(x.to(env.device), len(x) * world.size).cpu() for x in y)) for y in results]
 
     try:
         if "player" in game.situation:
             return _against_each_opponent(env, policy, played, episodes)
-        result = played(players)
+        (result,) = played([players])
         details: dict[str, Any] = {}
         if members > 1:
             ids = env.situation()["env_id"].cpu().repeat(len(result.returns) // env.num_envs)
@@ -66,7 +79,8 @@ def evaluate(
             details = {"seats": [_described(x) for x in result.seats], "instead": {}}
             for other in env.scripted_players:
                 lineup = [other if player is policy else player for player in players]
-                details["instead"][other] = _described(played(lineup).team)
+                for instead in played([lineup], optional=other):
+                    details["instead"][other] = _described(instead.team)
         returns = result.returns.mean(1) if env.seats > 1 else result.returns.sum(1)
         return Evaluation(Estimate.of(returns), len(returns), details)
     finally:
@@ -84,7 +98,9 @@ def _against_each_opponent(env: Env, policy: Policy, played: Any, episodes: int)
     details, returns = {}, {}
     for opponent in env.scripted_players:
         count = -(-episodes // env.seats // (1 if opponent == "uniform" else _SCRIPTED_SHARE)) or 1
-        scores = [played(_seated(env, policy, seat, opponent), count) for seat in range(env.seats)]
+        scores = played([_seated(env, policy, seat, opponent) for seat in range(env.seats)], count, opponent)
+        if not scores:
+            continue
         details[opponent] = [{**_described(x.seats[seat]), "wins": x.wins(seat).mean} for seat, x in enumerate(scores)]
         returns[opponent] = torch.cat([x.returns[:, seat] for seat, x in enumerate(scores)])
     return Evaluation(Estimate.of(returns["uniform"]), len(returns["uniform"]), {"against": details})

@@ -30,7 +30,7 @@ class MixedEnv(Env):
         return self.interface.adapters
 
     def switch(self, env: Any, rows: Any = None) -> None:
-        """Move all rows, or some, to an env given by name or id, or to those of a tensor of ids.
+        """Move all rows, or some, to an env given by name, class or id, or to those of a tensor of ids.
 
         The next step is still played in the old env, and truncates there, so no credit crosses. Its `obs` opens an
         episode of the new one. A row that is already in that env plays on.
@@ -39,6 +39,7 @@ class MixedEnv(Env):
         assert isinstance(backend, MixedBackend)
         self._check_savable()
         chosen = row_numbers(rows, self.num_envs, self.device, distinct=True)
+        env = _name_of(env) if isinstance(env, type) else env
         if isinstance(env, str) and env not in names:
             raise ValueError(f"this batch has no env {env!r}; it has: {', '.join(names)}")
         ids = torch.as_tensor(names.index(env) if isinstance(env, str) else env, device=self.device)
@@ -64,8 +65,13 @@ def mix(
     names = [name for name, _ in named]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"a mixed batch needs envs with distinct names, got {names}; a dict of them can give others")
-    for name in [*params, *custom]:
-        if name not in names or not isinstance(params.get(name, {}), Mapping):
+    for name, kind in custom.items():
+        if name not in names:
+            raise ValueError(f"adapters has the key {name!r}, but this batch's envs are: {', '.join(names)}")
+        if not callable(kind):
+            raise TypeError(f"adapters[{name!r}] must be a subclass of Adapter, not a {type(kind).__name__} instance")
+    for name in params:
+        if name not in names or not isinstance(params[name], Mapping):
             raise TypeError(
                 f"a mixed batch takes each env's keywords as a dict, under its name ({', '.join(names)}); got {name!r}"
             )

@@ -17,7 +17,7 @@ class FrameStore:
 
     def __init__(self, spec: Spec, capacity: int, counters: Tensor) -> None:
         if len(spec.shape) < 2 or not spec.size:
-            raise ValueError(f"with frame_stack, obs must be [N, frames, ...], got {spec}")
+            raise ValueError(f"with frame_stack, obs must be [N, frames, ...] with at least three axes, got {spec}")
         self.stack, self.size = spec.shape[0], spec.size // spec.shape[0]
         self.capacity, self.counters, device = capacity, counters, counters.device
         self.pool = self._new_pool(int(capacity * (1 + _SPARE)) + 2 * self.stack, spec.dtype, device)
@@ -31,8 +31,8 @@ class FrameStore:
     def widen(self, streams: int) -> None:
         added = self.latest.new_full((streams - len(self.latest), self.stack), -1)
         self.latest = torch.cat([self.latest, added])
-        # Older frames may already be gone, so none is used again.
-        self.latest.fill_(-1)
+        # Frames past the old age limit may already be gone, so the higher one must not bring them back.
+        self.latest.masked_fill_(self.latest < self.record[replay.FRAMES] - self.room[2], -1)
         self.room[1].fill_((self.stack + 1) * streams + 2 * self.stack)
         self.room[2].fill_((self.stack + 3) * streams + 4 * self.stack)
         self._plans.clear()

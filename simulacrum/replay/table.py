@@ -22,6 +22,8 @@ def flattened(fields: Mapping[str, Any], device: torch.device) -> dict[str, Tens
         if name in OWN_NAMES or not name.isidentifier():
             raise ValueError(f"a field may not be called {name!r}")
         value = fields[name]
+        if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+            raise TypeError(f"the keys of {name} must be strings, got {list(value)}")
         parts = {f"{name}.{key}": value[key] for key in sorted(value)} if isinstance(value, Mapping) else {name: value}
         for label, part in parts.items():
             try:

@@ -18,6 +18,7 @@ from simulacrum.env import Env
 from simulacrum.errors import FusionError, HiddenState, InvariantViolation, KernelMismatch, RowsInteract
 from simulacrum.factory import available_backends, check_memory, describe, make
 from simulacrum.game import CPU
+from simulacrum.hook_rules import stateless
 from simulacrum.settings import whole_number
 from simulacrum.validation import search
 from simulacrum.validation.against_reference import Referee, find_reference
@@ -148,7 +149,7 @@ class _Validation:
         return search.Search(self.fusion, reference, self.seed) if self.fusion else None
 
     def record_scenarios(self, policies: Mapping[str, Policy], steps: int) -> None:
-        scripted = {**self.game.build(self.n).scripted_policies(), **policies}
+        scripted = {**stateless(self.game, self.n).scripted_policies(), **policies}
         each_step = sum(spec.nbytes for spec in (*self.game.outputs, *self.game.fields.values()))
         check_room(each_step * self.n * steps * (1 + len(scripted)), CPU, f"recording {steps} steps of {self.n:,} rows")
         generator = torch.Generator().manual_seed(self.seed)
