@@ -176,18 +176,17 @@ class TestFrames:
     def test_a_batch_that_grows(self):
         check_stacks(ReplayBuffer(40, frame_stack=True), [*stacks(50, 1, 99), *stacks(20, 9, 99), *stacks(50, 2, 99)])
 
-    def test_new_streams_cut_no_return_and_revive_no_frame(self):
-        generator = torch.Generator().manual_seed(0)
-        streams = [stacks(10**4, 1, 10**4) for _ in range(12)]
-        order = [int(torch.randint(1 + t // 25, (), generator=generator)) for t in range(300)]
-        batches = [next(streams[at]) | {"streams": [at]} for at in order]
-        for capacity in (13, 40):
-            buffer = ReplayBuffer(capacity, frame_stack=True)
-            for t, batch in enumerate(batches):
-                buffer.add(**batch)
-                kept = range(max(0, t + 1 - capacity), t + 1)
-                assert_same(buffer[[at % capacity for at in kept]].obs, torch.cat([batches[at]["obs"] for at in kept]))
+    @pytest.mark.parametrize("idle", range(30, 70, 4))
+    def test_a_new_stream_revives_no_old_frame(self, idle):
+        streams = {at: stacks(999, at + 1, 999) for at in (0, 1, 30)}
+        buffer, added = ReplayBuffer(40, frame_stack=True), []
+        for at in [0, *[1] * idle, 30, 0, *[1] * 39]:
+            added.append({name: x[-1:] for name, x in next(streams[at]).items()})
+            buffer.add(**added[-1], streams=[at])
+        assert_same(buffer[torch.arange(len(added))[-40:] % 40].obs, torch.cat([x["obs"] for x in added[-40:]]))
 
+    def test_a_new_stream_cuts_no_return(self):
+        streams = [stacks(9, 1, 99) for _ in range(2)]
         buffer = ReplayBuffer(9, frame_stack=True, n_step=3, gamma=1)
         for at in (0, 1, 0, 0):
             buffer.add(**next(streams[at]), streams=[at])
