@@ -39,6 +39,8 @@ class BatchedEnv(ABC):
     max_steps: int | None = None
     worst_return: float = -1.0  # What other libraries' clients pay a player who forfeits by an illegal action.
     action_fields: Sequence[str] = ()  # Names for the entries along an action's last axis, which errors use.
+    # On the class itself: players and `action_context` use only their own row and constants, so they may be fused.
+    pure_players: bool = False
 
     def __init__(
         self,

@@ -78,11 +78,13 @@ class RulesGuide(Guide):
         tunables: Callable[[], dict[str, Tensor]] = dict,
     ) -> None:
         super().__init__(game, n, device)
-        self._fuse, self._tunables = fuse, tunables
+        self._pure = bool(vars(game.rules).get("pure_players"))  # A subclass may break its base's promise.
+        self._fuse, self._tunables = fuse and self._pure, tunables
 
     @functools.cached_property
     def _rules(self) -> Any:
-        return stateless(self.game, min(self.n, _ROWS_AT_ONCE) if self.device.type == "cpu" else self.n, self.device)
+        in_pieces = self._pure and self.device.type == "cpu"
+        return stateless(self.game, min(self.n, _ROWS_AT_ONCE) if in_pieces else self.n, self.device)
 
     @functools.cached_property
     def _players(self) -> dict[str, RunningHook]:
@@ -139,7 +141,7 @@ def _player(game: Game, name: str, rules: Any) -> Hook:
         except (TypeError, ValueError) as error:
             raise type(error)(f"the player {name!r} gave unfit actions: {error}") from None
 
-    return Hook(play, policy)
+    return play
 
 
 def _context(actions: int, rules: Any) -> Hook:
@@ -148,7 +150,7 @@ def _context(actions: int, rules: Any) -> Hook:
         given = seeds.new_zeros((rules.n, actions, 0)) if given is None else given
         return _columns(given, (rules.n, actions), rules.device, "action_context(obs)")
 
-    return Hook(context, getattr(rules, "action_context", None))
+    return context
 
 
 def _columns(given: Any, leading: tuple[int, ...], device: torch.device, hook: str) -> Tensor:

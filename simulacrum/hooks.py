@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,23 +19,19 @@ from simulacrum.fuser import rewrites
 from simulacrum.fuser.builder import Builder
 from simulacrum.fuser.ir import KINDS, LOOPS, MAX_SCALAR_FIELD, walk
 from simulacrum.fuser.plan import Target, make_plan
-from simulacrum.fuser.reach import Reach
 from simulacrum.fuser.trace import trace
 from simulacrum.game import Game
-from simulacrum.hook_rules import stateless, with_tables
+from simulacrum.hook_rules import with_tables
 from simulacrum.kernels import hooks as kernels
 from simulacrum.runner import running_rules
+
+Hook = Callable[[Any, Tensor], Tensor]  # From observations and seeds to a result for each row.
 
 # In rows, with each call counting for some more. By then torch has spent about what compiling takes.
 FUSE_AFTER = 500_000
 _ROWS_A_CALL = 2000
 _MOST_CELLS = _MOST_OPERATIONS = 4096
 _TARGET = Target(8, (rewrites.remainder_in_limbs, rewrites.comparison_off_zero), holds_bad_rows=False)
-
-
-class Hook(NamedTuple):
-    run: Callable[[Any, Tensor], Tensor]  # From observations and seeds to a result for each row.
-    source: Any  # The function of the rules that it calls.
 
 
 class RunningHook:
@@ -49,12 +45,10 @@ class RunningHook:
             self._hook = find(rules)
         self._may_fuse, self._rows_asked = fuse and not (game.shared or game.row_tunables), 0
         self.fused: _Fused | None = None
-        self._reach: Reach
 
     def __call__(self, obs: Any, seeds: Tensor) -> Tensor:
-        if self.fused and not self._reach.rebound():
+        if self.fused:
             return self.fused(obs, seeds)
-        self.fused = None
         self._rows_asked += len(seeds) + _ROWS_A_CALL
         due = self._may_fuse and self._rows_asked >= FUSE_AFTER
         if due and not (seeds.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -64,15 +58,10 @@ class RunningHook:
     def _checked(self, obs: Any, seeds: Tensor) -> "_Fused | None":
         try:
             with torch.inference_mode(False), _generators_kept(), torch.device("cpu"):
-                self._reach, fresh = Reach(self._hook.source), stateless(self._game, self._rules.n, self._rules.device)
-                with running_rules():
-                    source = self._find(fresh).source
-                if not self._reach.is_constant(Reach(source)):
-                    return None
                 fused = _Fused(self._game, self._find, seeds.device)
         except (RuntimeError, IndexError, TypeError, ValueError):  # If torch fails too, it says why.
             return None
-        obs, seeds = each(obs, itemgetter(slice(self._rules.n))), seeds[: self._rules.n]
+        obs, seeds = each(obs, lambda x: x[: self._rules.n].clone()), seeds[: self._rules.n]
         if difference := first_difference(["result"], [fused(obs, seeds)], [self._in_pieces(obs, seeds)]):
             warnings.warn(
                 f"a player or context of {self._game.name} stays unfused, since its kernel differed: {difference}",
@@ -89,7 +78,7 @@ class RunningHook:
             with running_rules():
                 for name, value in tunables.items():  # In place, since a player may hold the tensor itself.
                     getattr(self._rules, name).copy_(value if name in self._game.shared else piece(value))
-                result = self._hook.run(*given)
+                result = self._hook(*given)
             results = result.new_empty((n, *result.shape[1:])) if results is None else results
             results[rows] = result
         assert results is not None
@@ -147,7 +136,7 @@ def _asking_rules(game: Game, find: Callable[[Any], Hook], places: dict[str, tup
         def __init__(self, n: int, **base: Any) -> None:
             super().__init__(n, **base)
             self.rules = with_tables(game, n)
-            self.hook = find(self.rules).run
+            self.hook = find(self.rules)
             for name, (at, start) in places.items():
                 width = min(MAX_SCALAR_FIELD, parts[at].size - start)
                 setattr(self, name, torch.zeros(n, width, dtype=parts[at].dtype))

@@ -105,17 +105,7 @@ class Buffers:
     __slots__ = ("_owner", "_tensors", "step")
 
     def __init__(self, game: Interface, n: int, device: torch.device, given: Mapping[str, Any]) -> None:
-        named = _by_output_name(game, given)
-        tensors = []
-        for name, spec in zip(game.output_names, game.outputs, strict=True):
-            tensor = named.pop(name, None)
-            if tensor is None:
-                with torch.inference_mode(False):
-                    tensor = torch.empty((n, *spec.shape), dtype=spec.dtype, device=device)
-            check_buffer(f"out {name}", tensor, (n, *spec.shape), spec.dtype, device)
-            tensors.append(tensor)
-        if named:
-            raise ValueError(f"out has {', '.join(named)}, but a step writes {', '.join(game.output_names)}")
+        tensors = checked_outputs(game, n, device, given)
         check_disjoint(dict(zip(game.output_names, tensors, strict=True)))
         self._owner = game
         # Aliases of our own keep the checked shapes, whatever the caller later does to the originals.
@@ -127,6 +117,21 @@ class Buffers:
         buffers: Any = cls.__new__(cls)
         buffers._owner, buffers._tensors, buffers.step = game, tensors, None
         return buffers
+
+
+def checked_outputs(game: Interface, n: int, device: torch.device, given: Mapping[str, Any]) -> list[Tensor]:
+    """In a step's order, with new tensors for those left out."""
+    named, tensors = _by_output_name(game, given), []
+    for name, spec in zip(game.output_names, game.outputs, strict=True):
+        tensor = named.pop(name, None)
+        if tensor is None:
+            with torch.inference_mode(False):
+                tensor = torch.empty((n, *spec.shape), dtype=spec.dtype, device=device)
+        check_buffer(f"out {name}", tensor, (n, *spec.shape), spec.dtype, device)
+        tensors.append(tensor)
+    if named:
+        raise ValueError(f"out has {', '.join(named)}, but a step writes {', '.join(game.output_names)}")
+    return tensors
 
 
 def named_outputs(out: Any) -> Mapping[str, Any]:

@@ -92,7 +92,8 @@ class Lineup:
 
     def _ask(self, player: Player, obs: Any, info: dict[str, Any]) -> Tensor:
         if not isinstance(player, str):
-            return player(obs, info)
+            actions, env = player(obs, info), self.env
+            return env.interface.actions.conform(actions, env.num_envs, env.device) if self.players[1:] else actions
         self._draw()
         return self.env.scripted_actions(player, seeds=self._seeds, seen=(obs, info))
 

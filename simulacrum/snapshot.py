@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -88,18 +89,18 @@ def config_of(game: Interface) -> dict[str, Any]:
     """Parameters left at their defaults are omitted, so a release may add one without disowning old states."""
     bases: Any = reversed(getattr(game, "rules", object).__mro__[:-1])
     defaults = {
-        name: _plain(parameter.default)
+        name: as_data(parameter.default)
         for base in bases
         for name, parameter in inspect.signature(base.__init__).parameters.items()
         if parameter.default is not parameter.empty
     }
-    params = {name: _plain(value) for name, value in game.params.items()}
+    params = {name: as_data(value) for name, value in game.params.items()}
     changed = {f"parameter {k}": v for k, v in params.items() if k not in defaults or v != defaults[k]}
-    actions = _plain([game.actions.low, game.actions.high])
+    actions = as_data([game.actions.low, game.actions.high])
     return {"env": game.name, "max_steps": game.max_steps, "action bounds": actions, **changed}
 
 
-def _plain(value: Any, depth: int = 8) -> Any:
+def as_data(value: Any, depth: int = 8) -> Any:
     """A parameter as JSON data that is equal in every process. Large arrays become digests."""
     if isinstance(value, Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
@@ -114,12 +115,13 @@ def _plain(value: Any, depth: int = 8) -> Any:
     if hasattr(value, "__qualname__") or depth == 0:
         return getattr(value, "__qualname__", type(value).__qualname__)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+        return {str(key): as_data(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, depth - 1) for item in value]
+        return [as_data(item, depth - 1) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name), depth - 1) for field in dataclasses.fields(value)}
-    has_own_text = type(value).__repr__ is not object.__repr__
-    return repr(value) if has_own_text else _plain(getattr(value, "__dict__", {}), depth - 1)
+        return {field.name: as_data(getattr(value, field.name), depth - 1) for field in dataclasses.fields(value)}
+    if type(value).__repr__ is object.__repr__:
+        return as_data(getattr(value, "__dict__", {}), depth - 1)
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -17,7 +17,16 @@ from simulacrum.actions import INTEGER_DTYPES
 from simulacrum.backends.base import Backend, by_row
 from simulacrum.errors import BadAction
 from simulacrum.interface import Interface
-from simulacrum.outputs import Buffers, Observation, Step, as_step, as_view, named_outputs, output_source
+from simulacrum.outputs import (
+    Buffers,
+    Observation,
+    Step,
+    as_step,
+    as_view,
+    checked_outputs,
+    named_outputs,
+    output_source,
+)
 from simulacrum.settings import whole_number
 
 NOT_STARTED = "call reset() or load_state_dict() first: this env has not been started"
@@ -275,12 +284,17 @@ class Stepping:
 
     def _traced_step(self, actions: Tensor, out: Any) -> Step:
         game, n = self._game, self._action_shape[0]
-        tensors = [torch.empty((n, *shape), dtype=dtype, device=self._device) for shape, dtype in self._output_specs]
-        if out is not None:
-            out = out if type(out) is Buffers else self.buffers(**named_outputs(out))
-            tensors = out._tensors
+        if type(out) is Buffers:
+            dynamo.step(self._handle, actions.detach(), self._turn, out._tensors)
+            return out.step
+        if out is None:
+            tensors = [
+                torch.empty((n, *shape), dtype=dtype, device=self._device) for shape, dtype in self._output_specs
+            ]
+        else:
+            tensors = checked_outputs(game, n, self._device, named_outputs(out))
         dynamo.step(self._handle, actions.detach(), self._turn, tensors)
-        return as_step(game, tensors) if out is None else out.step
+        return as_step(game, tensors)
 
     def _step_into(self, actions: Tensor, tensors: list[Tensor]) -> None:
         """The compiler may have given the outputs other strides."""

@@ -64,6 +64,21 @@ def test_agents_are_seeded_play_legally_and_really_save(kind, tmp_path):
         RandomAgent(make("cartpole", 1, "torch")).load(tmp_path / "agent")
 
 
+def test_an_agent_loads_on_other_rows_but_not_with_another_kind_of_replay(tmp_path):
+    env = make("cartpole", 4, "torch")
+    env.reset(seed=0)
+    agent = dqn.DQNAgent(env, config := DQNConfig(warmup=4, capacity=99, gamma=0.5))
+    run(agent, env, 5), agent.save(tmp_path / "agent")
+    for n in (1, 6):
+        other = dqn.DQNAgent(small := make("cartpole", n, "torch"), config.replace(seed=3))
+        other.load(tmp_path / "agent")
+        assert_same(other.policy.state_dict(), agent.policy.state_dict())
+        small.reset(seed=0), run(other, small, 2)
+        assert len(other.buffer) == 20 + 2 * n
+    with pytest.raises(ValueError, match=r"saved with gamma = 0\.5, but this one has 0\.9"):
+        dqn.DQNAgent(env, config.replace(gamma=0.9)).load(tmp_path / "agent")
+
+
 def test_double_q_targets_by_hand(lanes_on):
     """One network picks among the legal actions and the other values the pick. A termination has no future."""
     values, ahead, judged = (

@@ -35,6 +35,17 @@ def test_steps_compile_into_one_graph(backend):
     assert results[0][3]["episodes"].tolist() == [2] * 9
 
 
+@pytest.mark.parametrize("form", ["dict", "tuple", "step"])
+def test_every_form_of_out_compiles(form):
+    torch.compiler.reset()
+    env, twin, actions = make("leduc", 5, "simd"), make("leduc", 5, "simd"), torch.ones(5).long()
+    env.reset(seed=0), twin.reset(seed=0)
+    step = env.buffers().step
+    out = {"dict": {"obs": step.obs}, "tuple": (*step[:4], step.info["final_obs"]), "step": step}[form]
+    got = torch.compile(lambda x: env.step(x, out), backend=COMPILER, fullgraph=True)(actions)
+    assert_same([got, step.obs], [expected := twin.step(actions), expected.obs])
+
+
 def test_our_other_calls_run_between_graphs():
     def play(env, stats, buffer, obs, info):
         actions = simulacrum.legal.sample_logits(obs[:, :3] * 2, info["legal_mask"], torch.arange(5)).actions

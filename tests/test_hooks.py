@@ -30,6 +30,7 @@ def answer(env, name, seeds):
 
 class Dials(BatchedEnv):
     action_space = spaces.Box(-1e9, 1e9, (2,))
+    pure_players = True
     calls = 0
 
     def __init__(self, n, **base):
@@ -122,58 +123,21 @@ def test_what_cannot_be_fused_goes_on_in_torch(name, at_once):
     assert_same(*results)
 
 
-SHIFT, SETTINGS, NETWORK = 0.0, {"shift": 0.0}, torch.nn.Linear(2, 2)
+def test_without_its_own_promise_a_player_follows_the_outside_and_sees_every_row(at_once):
+    class Outward(Dials):
+        def scripted_policies(self):
+            return {"shifted": lambda obs: obs["x"] + shift, "counts": lambda obs: obs["x"] * 0 + len(obs["x"])}
 
-
-def shifted(x):
-    return x + SHIFT
-
-
-class Outward(Dials):
-    shift = 0.0
-
-    def __init__(self, n, given=None, **base):
-        super().__init__(n, **base)
-        self.given, self.bias, self.copied = given, NETWORK.bias.detach(), SHIFT
-
-    def scripted_policies(self):
-        calls = [0]
-
-        def counting(obs):
-            calls[0] += 1
-            return obs["x"] + (calls[0] > 20)
-
-        return {
-            "global": lambda obs: shifted(obs["x"]),
-            "class": lambda obs: obs["x"] + self.shift,
-            "closure": lambda obs: self.given(obs["x"]),
-            "copied": lambda obs: obs["x"] + self.copied,
-            "dict": lambda obs: obs["x"] + SETTINGS["shift"],
-            "network": lambda obs: NETWORK(obs["x"]),
-            "alias": lambda obs: obs["x"] + self.bias,
-            "counting": counting,
-        }
-
-
-@pytest.mark.parametrize("changes_at", [1, 5])
-@pytest.mark.parametrize("name", Outward(1).scripted_policies())
-def test_fusing_freezes_nothing_outside_the_rules(name, changes_at, monkeypatch):
-    monkeypatch.setattr(hooks, "FUSE_AFTER", 5000)  # The third call.
-    shift = 0.0
-    envs = [simulacrum.make(Outward, 3, backend=x, given=lambda x: x + shift) for x in ("simd", "torch")]
-    for env in envs:
-        env.reset(seed=0)
-    for call in range(25):
-        if call == 4 and changes_at == 5:
-            assert is_fused(envs[0], name) == (name in ("global", "class", "closure", "copied"))
-        if call == changes_at:
-            shift = 1.0
-            monkeypatch.setitem(globals(), "SHIFT", 1.0), monkeypatch.setitem(SETTINGS, "shift", 1.0)
-            monkeypatch.setattr(Outward, "shift", 1.0), NETWORK.bias.data.add_(1)
-        assert_same(*(env.scripted_actions(name) for env in envs), call)
+    env = simulacrum.make(Outward, 8200)
+    obs, _ = env.reset(seed=0)
+    for shift in (1.0, 2.0):
+        assert_same(env.scripted_actions("shifted"), obs["x"] + shift)
+    assert (env.scripted_actions("counts") == 8200).all()
 
 
 class Lazy(Dials):
+    pure_players = True
+
     def _reset_instances(self, mask):
         if not hasattr(self, "offsets"):
             self.offsets, self.age = torch.tensor([1.0, 2.0]), self.t.clone()
@@ -218,6 +182,7 @@ def test_a_kernel_that_differs_is_not_used(at_once, monkeypatch):
 
 class Priced(BatchedEnv):
     action_space = spaces.Discrete(2)
+    pure_players = True
 
     def __init__(self, n, shape=(2, 1), **base):
         super().__init__(n, **base)

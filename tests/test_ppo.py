@@ -83,6 +83,11 @@ def test_a_faulty_player_that_nobody_asked_for_does_not_cost_the_result():
     assert list(result.details["instead"]) == ["uniform", "fives"]
 
 
+def test_a_player_in_a_mixed_team_must_give_the_whole_batchs_actions():
+    with pytest.raises(ValueError, match=r"must have shape \[2, 2\]"):
+        simulacrum.score(make(Match, 2, "torch", kind="team"), ["fives", lambda obs, info: torch.full((2,), 5)])
+
+
 class Contest(Match):
     """The agents' rewards add up to nothing, and what they see has no agent axis, or only in part."""
 

@@ -1,6 +1,7 @@
 """Checkpoints, logs and several processes."""
 
 import csv
+import functools
 import json
 import math
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 
+import gymnasium
 import pytest
 import safetensors.torch
 import torch
@@ -84,6 +86,25 @@ def test_a_new_run_never_overwrites(finished, in_tmp):
     longer = ppo.train(Match, PPOConfig(steps=30_000), resume="copy.safetensors", run_dir=loop.NEW_FOLDER)
     assert longer.run_dir.name == "match-2" and longer.steps > 30_000
     assert (finished.run_dir / FILE).read_bytes() == (in_tmp / "copy.safetensors").read_bytes() == before
+
+
+def test_an_outside_env_resumes_only_with_its_options(tmp_path):
+    def wrappers():
+        return [functools.partial(gymnasium.wrappers.TransformReward, func=lambda reward: 100 * reward)]
+
+    config, first = PPOConfig(steps=32, num_envs=2, horizon=8, episodes=2), wrappers()
+    ppo.train("gymnasium", config, run_dir=tmp_path, id="Pendulum-v1", g=1.0, wrappers=first, max_steps=5)
+    for options, message in (({}, "wrappers = .*its default"), ({"g": 2.0, "wrappers": first}, r"g = 1\.0.* 2\.0")):
+        with pytest.raises(ValueError, match=message):
+            ppo.train("gymnasium", PPOConfig(steps=64), resume=tmp_path, **options)
+    assert ppo.train("gymnasium", PPOConfig(steps=64), resume=tmp_path, wrappers=wrappers()).steps == 64
+
+
+def test_a_run_cannot_be_cut_to_before_its_checkpoint_nor_saved_in_a_file(finished):
+    with pytest.raises(ValueError, match="has already made"):
+        ppo.train(Match, PPOConfig(steps=5), resume=finished.run_dir)
+    with pytest.raises(ValueError, match=r"log\.csv is a file"):
+        ppo.train(Match, SHORT, run_dir=finished.run_dir / "log.csv" / "run")
 
 
 def test_bad_files(finished, tmp_path):

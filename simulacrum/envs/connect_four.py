@@ -46,6 +46,7 @@ def _completing(discs: Tensor) -> Tensor:
 class ConnectFour(BatchedEnv):
     action_space = spaces.Discrete(COLUMNS)
     observation_space = spaces.Box(0, 1, (ROWS, COLUMNS, 2), np.int8)
+    pure_players = True
 
     def __init__(self, n: int, **base: Any) -> None:
         super().__init__(n, **base)

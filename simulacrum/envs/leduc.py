@@ -34,6 +34,7 @@ class Leduc(BatchedEnv):
     action_space = spaces.Discrete(3)
     observation_space = spaces.Box(0, 1, (24,), np.float32)
     worst_return = -13.0
+    pure_players = True
 
     def __init__(self, n: int, **base: Any) -> None:
         super().__init__(n, **base)

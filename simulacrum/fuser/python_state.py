@@ -7,6 +7,7 @@ import random
 import sys
 import threading
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,10 @@ def fingerprint(rules: Any, shadows: Shadows, ignored: set[str]) -> dict[str, An
         variables |= {k: v for k, v in vars(base).items() if k in named}
         for method in filter(inspect.isfunction, vars(base).values()):
             variables |= {k: v for k, v in method.__globals__.items() if k in method.__code__.co_names}
-            variables |= inspect.getclosurevars(method).nonlocals
+            cells = zip(method.__code__.co_freevars, method.__closure__ or (), strict=True)
+            for name, cell in cells:
+                with suppress(ValueError):  # The variable has no value yet.
+                    variables[name] = cell.cell_contents
     variables |= vars(rules)
     if "random" in named or threading.active_count() == 1:  # Otherwise another thread may be what draws.
         variables[GENERATORS] = [variables.get(GENERATORS), random.random, np.random.rand]

@@ -51,7 +51,7 @@ class Agent(ABC):
         archive.write(Path(path).expanduser(), FORMAT, {**common, "training": self.training, "own": header}, tensors)
 
     def load(self, path: str | Path) -> None:
-        """From an agent of the same kind, env and settings. If the file is refused, nothing changes."""
+        """From an agent of the same kind and env, with any number of rows. If the file is refused, nothing changes."""
         header, tensors = archive.read(Path(path).expanduser(), FORMAT)
         if (header["kind"], header["env"]) != (type(self).__name__, self.env.name):
             raise ValueError(
@@ -83,5 +83,15 @@ class RandomAgent(Agent):
         return super().state()[0], {"streams": self._player.streams}
 
     def restore(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        archive.load_exactly(self.state()[1], tensors)
+        archive.load_exactly(self.state()[1], with_fitting_streams(tensors, self._player.streams))
         super().restore(header, tensors)
+
+
+def with_fitting_streams(tensors: Mapping[str, Tensor], own: Tensor) -> dict[str, Tensor]:
+    """Each row has a generator. Rows that the saved agent lacked keep their `own`."""
+    saved = tensors.get("streams")
+    return (
+        {**tensors}
+        if saved is None
+        else {**tensors, "streams": torch.cat([saved[: len(own)].to(own), own[len(saved) :]])}
+    )

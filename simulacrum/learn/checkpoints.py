@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from simulacrum import archive
+from simulacrum import archive, snapshot
 from simulacrum.actions import as_literal, discrete_space
 from simulacrum.env import Env
 from simulacrum.learn.config import CONFIGS, Config
@@ -20,6 +20,7 @@ from simulacrum.learn.world import World
 FILE_NAME = "checkpoint.safetensors"
 FORMAT = archive.Format("checkpoint", 1)
 _OF_THE_MACHINE = ("device", "backend", "debug", "failures_dir")
+_OF_AN_ENGINE = ("num_threads", "vectorization_mode")  # These change no result.
 
 
 def file_of(path: str | Path) -> Path:
@@ -36,14 +37,21 @@ class Checkpoint:
     steps: int
     tensors: Mapping[str, Tensor]
     adapters: list[str] | None = None  # Of a mixed batch: each class's name, and how many features it gives.
+    described: dict[str, Any] | None = None  # Every keyword, literal or not: see `describe_options`.
 
     @classmethod
     def of(
-        cls, env: Env, config: Config, options: Mapping[str, Any], steps: int, tensors: Mapping[str, Tensor]
+        cls,
+        env: Env,
+        config: Config,
+        options: Mapping[str, Any],
+        described: dict[str, Any],
+        steps: int,
+        tensors: Mapping[str, Tensor],
     ) -> "Checkpoint":
         literals = {name: _literal(name, value) for name, value in options.items() if name not in _OF_THE_MACHINE}
         kept = {name: text for name, text in literals.items() if text}
-        return cls(config.algorithm, env.name, config.given(), kept, steps, tensors, _adapters_of(env))
+        return cls(config.algorithm, env.name, config.given(), kept, steps, tensors, _adapters_of(env), described)
 
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
@@ -61,13 +69,15 @@ class Checkpoint:
     def options(self) -> dict[str, Any]:
         return {name: _parsed(name, text) for name, text in self.literals.items()}
 
-    def continued(self, given: Config) -> Any:
+    def continued(self, given: Any) -> Any:
         """The saved settings. Only the length of the run, and of its scoring, may change."""
         if given.algorithm != self.algorithm:
             raise ValueError(f"the checkpoint was trained with {self.algorithm}, not {given.algorithm}")
         for name, value in given.given().items():
             if name not in ("steps", "episodes") and value != getattr(self.config, name):
                 raise ValueError(f"the run has {name} = {getattr(self.config, name)}, and cannot resume with {value}")
+        if given.steps is not None and given.steps < min(self.steps, self.config.steps):
+            raise ValueError(f"the run has already made {self.steps:,} steps, so it cannot end at {given.steps:,}")
         return given.filled(self.settings)
 
     @contextmanager
@@ -91,6 +101,13 @@ class Checkpoint:
                     "From Python, pass the same adapters= as in training"
                 )
 
+    def check_options(self, described: Mapping[str, Any]) -> None:
+        """For an env with no saved state, which would otherwise be what notices a change."""
+        for name in [*self.described, *described] if self.described is not None else ():
+            saved, given = (x.get(name, "its default") for x in (self.described or {}, described))
+            if saved != given:
+                raise ValueError(f"the run has {name} = {saved}, and cannot resume with {given}")
+
     def _header(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tensors"}
 
@@ -112,6 +129,11 @@ def shared(path: str | Path, world: World) -> Checkpoint:
 
 def algorithm_of(path: Any) -> str:
     return archive.read_header(file_of(path), FORMAT)["algorithm"]
+
+
+def describe_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON data. Functions and classes are known by their names."""
+    return {k: snapshot.as_data(v) for k, v in options.items() if k not in (*_OF_THE_MACHINE, *_OF_AN_ENGINE)}
 
 
 def _adapters_of(env: Env) -> list[str]:

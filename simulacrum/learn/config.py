@@ -79,8 +79,9 @@ class Config:
 
 def _checked(name: str, value: Any) -> Any:
     kind, _, low, high = SETTINGS[name]
-    if name == "team" and isinstance(value, list | tuple) and all(isinstance(x, str) for x in value):
-        return ",".join(value)
+    seats = value.split(",") if isinstance(value, str) else value
+    if name == "team" and isinstance(seats, list | tuple) and all(isinstance(x, str) for x in seats):
+        return ",".join(x.strip() for x in seats)
     wanted, words = {
         int: (numbers.Integral, "an integer"),
         float: (numbers.Real, "a number"),

@@ -14,7 +14,7 @@ from simulacrum.compare import each
 from simulacrum.env import Env
 from simulacrum.kernels import policy as kernels
 from simulacrum.learn import loop
-from simulacrum.learn.agents import Agent
+from simulacrum.learn.agents import Agent, with_fitting_streams
 from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import DQNConfig
 from simulacrum.learn.engines import engine_for
@@ -157,9 +157,12 @@ class DQNAgent(Agent):
         return {**super().state()[0], "steps": self.steps, "replay": header}, tensors
 
     def restore(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        for name in ("n_step", "gamma", "prioritized"):  # The replay was made with these.
+            if (saved := header["replay"]["settings"][name]) != (own := getattr(self.config, name)):
+                raise ValueError(f"the agent was saved with {name} = {saved}, but this one has {own}")
         stored = {name.removeprefix("replay."): x for name, x in tensors.items() if name.startswith("replay.")}
         buffer = ReplayBuffer.from_state(header["replay"], stored, self.env.device)
-        load_exactly(self.modules().state_dict(), tensors)
+        load_exactly(self.modules().state_dict(), with_fitting_streams(tensors, self._actor.streams))
         super().restore(header, tensors)
         self.buffer, self.steps = buffer, header["steps"]
         self.optimizer.schedule(self.config.learning_rate, self._updates_in_all())

@@ -25,7 +25,7 @@ from simulacrum.learn.defaults import defaults_for
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.runs import NEW_FOLDER, Progress, RunFolder
-from simulacrum.learn.world import World, joined
+from simulacrum.learn.world import joined
 
 __all__ = ["NEW_FOLDER", "Diverged", "Interrupted", "Progress", "Result", "train"]
 
@@ -78,10 +78,11 @@ def train(
             config = config.filled(defaults_for(config.algorithm, env, options))
         rows, first_row = world.share(config.num_envs), options.pop("first_row", 0)  # type: ignore[attr-defined]
         limit: dict[str, Any] = {"max_steps": steps} if (steps := getattr(config, "train_limit", 0)) else {}
+        described = checkpoints.describe_options(options)  # Before the env can change them.
         with saved.explaining() if saved else nullcontext():
             batch = make(env, len(rows), first_row=first_row + rows.start, **{**options, **limit})
         with closing(batch), simd.threads.governed() as governed:
-            with closing(_Run(algorithm(batch, config, world), options, world, before_round)) as run:
+            with closing(_Run(algorithm(batch, config, world), options, described, before_round)) as run:
                 run.begin(saved, run_dir, resume)
                 speed = run.to_the_end(report, evaluation.Monitor(env, options, run.learner), governed)
             policy, players, steps, folder = run.learner.policy, run.learner.players(), run.learner.steps, run.folder
@@ -101,8 +102,9 @@ def train(
 
 
 class _Run:
-    def __init__(self, learner: Learner, options: dict[str, Any], world: World, before_round: Any) -> None:
-        self.learner, self.options, self.world, self.before_round = learner, options, world, before_round
+    def __init__(self, learner: Learner, options: dict[str, Any], described: dict[str, Any], before_round: Any) -> None:
+        self.learner, self.world, self.before_round = learner, learner.world, before_round
+        self.options, self.described = options, described
         self.folder: RunFolder | None = None  # Only rank 0 has it.
         self.saving, self.saved_steps = False, 0
         self.last_saved, self.save_took = time.monotonic(), 0.0
@@ -111,6 +113,8 @@ class _Run:
         learner = self.learner
         if saved:
             saved.check_env(learner.env)
+            if not learner.env.savable:
+                saved.check_options(self.described)
             learner.load(saved.tensors, saved.steps)
         else:
             with self._watching_for_divergence():
@@ -171,7 +175,9 @@ class _Run:
     def _save(self) -> None:
         started, learner = time.monotonic(), self.learner
         if self.saving:
-            checkpoint = Checkpoint.of(learner.env, learner.config, self.options, learner.steps, learner.state())
+            checkpoint = Checkpoint.of(
+                learner.env, learner.config, self.options, self.described, learner.steps, learner.state()
+            )
             if self.folder:
                 self.folder.save(checkpoint)
         self.saved_steps, self.last_saved = learner.steps, time.monotonic()

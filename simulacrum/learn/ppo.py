@@ -64,7 +64,7 @@ def advantages(
 
 def team_of(task: Task, config: Any) -> list[str]:
     """Who holds each seat."""
-    team = [name.strip() for name in config.team.split(",")]
+    team = config.team.split(",")
     if team == [LEARNER]:
         return team * task.agents
     if task.agents == 1:

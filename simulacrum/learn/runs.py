@@ -50,6 +50,8 @@ class RunFolder:
         except OSError as error:
             warnings.warn(f"nothing will be saved, since no folder can be made under runs/: {error}", stacklevel=2)
             return None
+        if blocking := next((x for x in (path, *path.parents) if x.is_file()), None):
+            raise ValueError(f"a run cannot be saved in the folder {path}, since {blocking} is a file")
         path.mkdir(parents=True, exist_ok=True)
         if any(not entry.name.startswith(".") for entry in path.iterdir()):
             raise FileExistsError(f"{path} is not empty, and a new run never overwrites: resume it, or choose another")

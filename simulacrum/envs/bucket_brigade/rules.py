@@ -37,6 +37,7 @@ def _power(q: np.float32, w: int) -> np.float32:
 
 class BucketBrigade(BatchedEnv):
     max_steps = 1000
+    pure_players = True
 
     def __init__(
         self, n: int, *, scenario: str = "default", num_agents: int = 4, single_agent: bool = False, **overrides: Any
