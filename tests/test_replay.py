@@ -173,6 +173,13 @@ class TestFrames:
         ]
         check_stacks(ReplayBuffer(23, frame_stack=True), batches)
 
+    def test_adds_in_and_out_of_inference_mode(self):
+        buffer, batches = ReplayBuffer(40, frame_stack=True), list(stacks(60, 2, 1))
+        with torch.inference_mode():
+            check_stacks(buffer, batches[:30], every=30)
+        check_stacks(buffer, batches[:20] * 2, every=99)
+        assert_same(buffer[torch.arange(100, 140) % 40].obs, torch.cat([x["obs"] for x in batches[:20]]))
+
     def test_a_batch_that_grows(self):
         check_stacks(ReplayBuffer(40, frame_stack=True), [*stacks(50, 1, 99), *stacks(20, 9, 99), *stacks(50, 2, 99)])
 

@@ -143,8 +143,7 @@ class ReplayBuffer:
         self._count(replay.END, self._added + n)
         if self._frames:
             try:
-                with torch.inference_mode(False):
-                    given[3:5] = self._frames.add(given[3], given[4], streams)
+                given[3:5] = self._frames.add(given[3], given[4], streams)
             except MemoryError:
                 self._count(replay.END, self._added)
                 raise

@@ -1,5 +1,7 @@
 """Keeps each image of a frame stack once. Only equal frames are shared, so any input comes back exact."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,7 @@ class FrameStore:
         # On a GPU the host sees a copy of the record, which may be some adds behind.
         self._report = self.record if device.type == "cpu" else torch.zeros(3, dtype=torch.int64, pin_memory=True)
         self._seen, self._adds = self._report.numpy(), 0
-        self._plans: dict[int, tuple] = {}
+        self._adders: dict[tuple[int, bool], Callable[..., tuple[Tensor, Tensor]]] = {}
 
     def widen(self, streams: int) -> None:
         added = self.latest.new_full((streams - len(self.latest), self.stack), -1)
@@ -35,26 +37,42 @@ class FrameStore:
         self.latest.masked_fill_(self.latest < self.record[replay.FRAMES] - self.room[2], -1)
         self.room[1].fill_((self.stack + 1) * streams + 2 * self.stack)
         self.room[2].fill_((self.stack + 3) * streams + 4 * self.stack)
-        self._plans.clear()
 
     def add(self, obs: Tensor, next_obs: Tensor, streams: Tensor | None) -> tuple[Tensor, Tensor]:
         """The serials of both stacks."""
-        n, shapes = len(obs), {"stack": self.stack, "size": self.size}
-        if n not in self._plans:
-            plan, ends, both = (self.counters.new_empty(x) for x in ((n, 2 * self.stack), n, (2, n, self.stack)))
-            tensors = ends[-1:], self.counters, self.record, self.room, self.floors
-            count = replay.count_frames.bind(1, *tensors, capacity=self.capacity)
-            self._plans = {n: (plan, ends, count, self.record[: replay.FRAMES + 1], ends[-1:], *both)}
-        plan, ends, count, total, added, *serials = self._plans[n]
-        given = obs, next_obs, streams, self.latest
-        replay.match_frames(n, *given, self.pool, self.record, self.room, plan, ends, **shapes)
-        ends.cumsum_(0)
-        count()
-        self._make_room()
-        stored = self.pool, self.record, self.room, plan, ends, self.counters, self.floors
-        replay.store_frames(n, *given, *stored, *serials, **shapes, capacity=self.capacity)
-        total.add_(added)
-        return serials[0], serials[1]
+        given = [obs, next_obs] if streams is None else [obs, next_obs, streams]
+        if (key := (obs.shape[0], streams is None)) not in self._adders:
+            with torch.inference_mode(False):
+                self._adders = {key: self._adder(obs, next_obs, streams)}
+        return self._adders[key](self, given)
+
+    def _adder(self, obs: Tensor, next_obs: Tensor, streams: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
+        """Prepared once for a batch size, since finding the builds takes a third of an add."""
+        n, shapes, capacity = len(obs), {"stack": self.stack, "size": self.size}, self.capacity
+        plan, ends, (first, second) = (self.counters.new_empty(x) for x in ((n, 2 * self.stack), n, (2, n, self.stack)))
+        total, added, models = (
+            self.record[: replay.FRAMES + 1],
+            ends[-1:],
+            (obs, next_obs, streams, self.latest, self.pool),
+        )
+        planned = self.record, self.room, plan, ends
+        stored = *planned, self.counters, self.floors, first, second
+        match = replay.match_frames.prepare(*models, *planned, **shapes).run
+        count = replay.count_frames.bind(
+            1, added, self.counters, self.record, self.room, self.floors, capacity=capacity
+        )
+        store = replay.store_frames.prepare(*models, *stored, **shapes, capacity=capacity).run
+
+        def add(frames: FrameStore, given: list[Tensor]) -> tuple[Tensor, Tensor]:
+            match(n, *given, frames.latest, frames.pool, *planned)
+            ends.cumsum_(0)
+            count()
+            frames._make_room()
+            store(n, *given, frames.latest, frames.pool, *stored)
+            total.add_(added)
+            return first, second
+
+        return add
 
     def fetch(self, serials: list[Tensor], stacks: list[Tensor]) -> None:
         """For obs and next_obs."""
@@ -83,15 +101,16 @@ class FrameStore:
 
     def _make_room(self) -> None:
         self._adds += 1
-        most_per_add = 2 * self.stack * len(self.latest) * (self._report is not self.record)
+        most_per_add = 2 * self.stack * self.latest.shape[0] * (self._report is not self.record)
         if most_per_add:
             self._report.copy_(self.record, non_blocking=True)
         adds, in_use = self._seen[replay.ADDS], self._seen[replay.IN_USE]
-        if in_use + (self._adds - adds + 1) * most_per_add > len(self.pool):
+        if in_use + (self._adds - adds + 1) * most_per_add > self.pool.shape[0]:
             needed = int(self.record[replay.IN_USE])
             if needed + _ADDS_A_GPU_MAY_LAG * most_per_add > len(self.pool):
                 self._grow(needed + needed // 16 + 2 * _ADDS_A_GPU_MAY_LAG * most_per_add)
 
+    @torch.inference_mode(False)
     def _grow(self, length: int) -> None:
         old, total = self.pool, int(self.record[replay.FRAMES])
         pool, serial = self._new_pool(length, old.dtype, old.device), max(0, total - len(old))
