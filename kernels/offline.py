@@ -66,15 +66,26 @@ def machine_code(compiled: Any, option: str = "-sass") -> str:
         ).stdout
 
 
+def spilled_bytes(compiled: Any) -> int:
+    stack = _usage(compiled, "STACK")
+    stored = stack and any("STL" in x for x in _instructions(compiled))  # Triton 3.6 may leave an unused frame.
+    return stack if stored else 0
+
+
 def report(compiled: Any) -> Report:
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", machine_code(compiled, "-res-usage")))
-    instructions = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP)(.*?);", machine_code(compiled), re.MULTILINE)
-    barriers = sum("BAR.SYNC" in instruction for instruction in instructions)
-    stores_locally = any("STL" in instruction for instruction in instructions)  # Triton 3.6 may leave an unused frame.
+    instructions = _instructions(compiled)
     return Report(
-        int(usage["REG"]),
-        int(usage["STACK"]) * stores_locally,
+        _usage(compiled, "REG"),
+        spilled_bytes(compiled),
         len(instructions),
-        barriers,
+        sum("BAR.SYNC" in instruction for instruction in instructions),
         inexact_instructions(compiled.asm["ptx"]),
     )
+
+
+def _usage(compiled: Any, resource: str) -> int:
+    return int(re.findall(rf"{resource}:(\d+)", machine_code(compiled, "-res-usage"))[-1])
+
+
+def _instructions(compiled: Any) -> list[str]:
+    return re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP)(.*?);", machine_code(compiled), re.MULTILINE)

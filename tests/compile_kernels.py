@@ -2,7 +2,8 @@
 
 It prints one JSON line for each binary, and fails on any spill or inexact float instruction.
 It builds the envs' kernels, or with the argument `lanes` the others. With `games`,
- or with two seeds, it builds tests/games or those random programs, which may spill.
+or with two seeds, it builds tests/games or those random programs, which may spill.
+`--brief` leaves out the counts, which need a slow disassembly.
 """
 
 import functools
@@ -109,16 +110,23 @@ def env_kernels(arguments):
             )
 
 
+def verdict(compiled):
+    return {
+        "spilled_bytes": offline.spilled_bytes(compiled),
+        "inexact": offline.inexact_instructions(compiled.asm["ptx"]),
+    }
+
+
 def main():
-    failed, arguments = False, sys.argv[1:]
+    failed, arguments = False, [x for x in sys.argv[1:] if x != "--brief"]
     for name, function, capability, build in lane_kernels() if arguments == ["lanes"] else env_kernels(arguments):
         started = time.perf_counter()
         with offline.absent_gpu(capability):
-            report = offline.report(build())
+            report = verdict(build()) if "--brief" in sys.argv else offline.report(build())._asdict()
         seconds = round(time.perf_counter() - started, 1)
         what = {"kernel": name, "function": function, "sm": capability, "triton": triton.__version__}
-        print(json.dumps({**what, **report._asdict(), "seconds": seconds}), flush=True)
-        failed |= bool(report.inexact or (report.spilled_bytes and arguments in ([], ["lanes"])))
+        print(json.dumps({**what, **report, "seconds": seconds}), flush=True)
+        failed |= bool(report["inexact"] or (report["spilled_bytes"] and arguments in ([], ["lanes"])))
     return failed
 
 

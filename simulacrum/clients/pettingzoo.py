@@ -122,7 +122,7 @@ class PettingZooParallelEnv(_Table, pettingzoo.ParallelEnv):
     def _seen_by(self, seat: int, part: Any, key: str | None = None) -> Any:
         if type(part) is dict:
             return {key: self._seen_by(seat, value, key) for key, value in part.items()}
-        return part.copy() if key in self._common else part[seat]
+        return np.array(part) if key in self._common else part[seat]
 
     def _observations(self, obs: Any) -> dict[str, Any]:
         whole = row_of(obs, 0)
