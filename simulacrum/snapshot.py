@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,11 +59,16 @@ def _fields_in(game: Interface, saved: Any, needed: list[str]) -> dict[str, Tens
 
 
 def check_config(game: Interface, config: Mapping[str, Any]) -> None:
-    ours = config_of(game)
-    for key in [*ours, *config]:
-        theirs, mine = config.get(key, "its default"), ours.get(key, "its default")
+    for key, theirs, mine in changes(config, config_of(game)):
+        raise ValueError(f"the state was saved with {key} = {theirs}, but this env has {key} = {mine}")
+
+
+def changes(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each setting that differs, with its saved value and ours."""
+    for key in {**ours, **saved}:
+        theirs, mine = saved.get(key, "its default"), ours.get(key, "its default")
         if theirs != mine:
-            raise ValueError(f"the state was saved with {key} = {theirs}, but this env has {key} = {mine}")
+            yield key, theirs, mine
 
 
 def check_fields(game: Interface, n: int, state: Mapping[str, Any]) -> None:

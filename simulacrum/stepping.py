@@ -298,15 +298,16 @@ class Stepping:
 
     def _step_into(self, actions: Tensor, tensors: list[Tensor]) -> None:
         """The compiler may have given the outputs other strides."""
-        n, dense = self._action_shape[0], tensors
+        n = self._action_shape[0]
         for tensor, (shape, dtype) in zip(tensors, self._output_specs, strict=True):
             if tensor.shape != (n, *shape) or tensor.dtype != dtype:
                 named = ", ".join(self._game.output_names)
                 raise ValueError(f"these buffers do not fit this env's {named}; get new ones from env.buffers()")
-            dense = dense if tensor.is_contiguous() else []
-        self.step(actions, Buffers.unchecked(self._game, written := dense or [x.contiguous() for x in tensors]))
-        for tensor, source in zip(tensors, written, strict=True) if not dense else ():
-            tensor.copy_(source)
+        dense = [x.contiguous() for x in tensors]
+        self.step(actions, Buffers.unchecked(self._game, dense))
+        for tensor, written in zip(tensors, dense, strict=True):
+            if tensor is not written:
+                tensor.copy_(written)
 
     @dynamo.uncompiled
     def _look(self) -> tuple[Observation, dict[str, Any]]:

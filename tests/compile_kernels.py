@@ -29,17 +29,8 @@ from .games.float_edges import FloatEdges
 from .random_programs import random_rules
 
 SMALL, LARGE = 4096, 2**24
-VARIED = (
-    "sample",
-    "policy_slopes",
-    "advantages",
-    "add",
-    "gather",
-    "hook",
-    "move",
-    "decode",
-    "encode",
-)  # Their constants change what they do.
+# Their constants change what they do.
+VARIED = ("sample", "policy_slopes", "advantages", "add", "gather", "hook", "move", "from_tokens", "to_tokens")
 
 
 def generated(rules, n=LARGE):

@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
 if os.environ.get("PYTEST_XDIST_WORKER"):  # The workers already fill the cores.
     torch.set_num_threads(1)
 
+from simulacrum.backends import fused
 from simulacrum.kernels import lanes
 
 from .support import BACKENDS, DEVICE_OF
@@ -65,8 +66,11 @@ def lanes_on(backend):
 
 @pytest.fixture
 def no_first_use_check(monkeypatch):
-    """For tests that compare a kernel with its rules themselves. The check is slow in the interpreter."""
-    monkeypatch.setattr("simulacrum.backends.fused.check_against_rules", lambda *arguments: None)
+    """For tests that compare a Triton kernel with its rules themselves, since the interpreter is slow."""
+    check = fused.check_against_rules
+    monkeypatch.setattr(
+        fused, "check_against_rules", lambda kernel, *rest: kernel.name == "triton" or check(kernel, *rest)
+    )
 
 
 @pytest.fixture

@@ -161,9 +161,7 @@ IDIOMS = {
 
 @pytest.mark.parametrize("backend", FUSED)
 @pytest.mark.parametrize("name", IDIOMS)
-def test_idioms(name, backend, request):
-    if backend == "triton":
-        request.getfixturevalue("no_first_use_check")
+def test_idioms(name, backend, no_first_use_check):
     assert_matches_torch(IDIOMS[name], backend, n=19, steps=4)
 
 

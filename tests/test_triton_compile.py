@@ -16,20 +16,16 @@ def careless(X):
     tl.store(X + tl.arange(0, 32), tl.minimum(tl.sqrt(x * x + 1) / x, x))
 
 with offline.absent_gpu(90):
-    report = offline.report(careless.warmup(torch.zeros(32), grid=(1,)))
-assert report.instructions and report.registers
-print(*report.inexact)
+    print(*offline.report(careless.warmup(torch.zeros(32), grid=(1,))).inexact)
 """
 
 
 @pytest.mark.parametrize("which", [[], ["lanes"]], ids=["envs", "lanes"])
 def test_kernels_compile_exactly_and_without_spills(which):
-    reports = [
-        json.loads(line) for line in run_python("-m", "tests.compile_kernels", "--brief", *which).stdout.splitlines()
-    ]
+    reports = [json.loads(line) for line in run_python("-m", "tests.compile_kernels", *which).stdout.splitlines()]
     assert {report["sm"] for report in reports} >= {90} and len(reports) > 15
     for report in reports:
-        assert not report["spilled_bytes"] and not report["inexact"], report
+        assert report["instructions"] > 0 and not report["spilled_bytes"] and not report["inexact"], report
 
 
 def test_the_scan_finds_inexact_instructions(tmp_path):

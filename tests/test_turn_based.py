@@ -161,9 +161,7 @@ class Shelves(simulacrum.BatchedEnv):
 
 
 @pytest.mark.parametrize("rules", [*GAMES, Shelves])
-def test_every_backend_agrees_and_refuses_illegal_actions(rules, backend, request):
-    if backend == "triton":
-        request.getfixturevalue("no_first_use_check")
+def test_every_backend_agrees_and_refuses_illegal_actions(rules, backend, no_first_use_check):
     env, truth = make(rules, 37, backend), make(rules, 37, "torch")
     assert_same(env.reset(seed=0), truth.reset(seed=0))
     generator, ended = torch.Generator().manual_seed(0), 0

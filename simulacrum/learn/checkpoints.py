@@ -103,9 +103,8 @@ class Checkpoint:
 
     def check_options(self, described: Mapping[str, Any]) -> None:
         """For an env with no saved state, which would otherwise be what notices a change."""
-        for name in [*self.described, *described] if self.described is not None else ():
-            saved, given = (x.get(name, "its default") for x in (self.described or {}, described))
-            if saved != given:
+        if self.described is not None:
+            for name, saved, given in snapshot.changes(self.described, described):
                 raise ValueError(f"the run has {name} = {saved}, and cannot resume with {given}")
 
     def _header(self) -> dict[str, Any]:
