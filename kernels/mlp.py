@@ -13,12 +13,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .simd import Machine, native
+from .simd import Machine, tensor_function
 from .simd.code import Function, Module, vector_type
+from .simd.tensor_function import TensorFunction
 
 TILE = 64
 # Past these, a layer no longer stays in cache, and torch's own products are as quick.
 WIDEST_INPUT, WIDEST_LAYER = 1024, 512
+# Each function's arguments. `forward` is `predict` that also keeps the activations, for `backward`.
+POINTERS = {
+    "predict": ["packed", "inputs", "rows", "outputs"],
+    "forward": ["packed", "inputs", "rows", "outputs", "kept"],
+    "backward": ["packed", "kept", "slopes", "span", "gradients"],
+}
 
 
 class Matrix(NamedTuple):
@@ -208,15 +215,11 @@ class _Emitter:
 
 
 @functools.cache
-def compiled(sizes: tuple[int, ...], machine: Machine, name: str) -> native.Compiled:
-    """`predict`, `forward` (which also keeps the activations) or `backward`. Each takes the pointers listed here."""
-    pointers = {
-        "predict": ["packed", "inputs", "rows", "outputs"],
-        "forward": ["packed", "inputs", "rows", "outputs", "kept"],
-        "backward": ["packed", "kept", "slopes", "span", "gradients"],
-    }[name]
+def compiled(sizes: tuple[int, ...], machine: Machine, name: str) -> TensorFunction:
+    """One of the functions in `POINTERS`."""
+    pointers = POINTERS[name]
     module = Module()
-    with native.threaded(module, pointers, grain=1 if name == "backward" else TILE) as code:
+    with tensor_function.defining(module, pointers, grain=1 if name == "backward" else TILE) as code:
         emitter = _Emitter(code, Shape(sizes, machine))
         emitter.backward() if name == "backward" else emitter.forward(keep=name == "forward")
-    return native.Compiled(module, machine, len(pointers), emitter.shape.operations // 2)
+    return TensorFunction(module, machine, len(pointers), emitter.shape.operations // 2)

@@ -1,5 +1,8 @@
 """The errors that callers may want to catch by name, and the record in which a GPU notes one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 # Columns of that record. Entries of the flattened actions, rows and codes are stored plus one: zero means none.
 BAD_ENTRY, BAD_VALUE, FAULT_ROW, FAULT_CODE, RECORD_COLUMNS = range(5)
 
@@ -10,6 +13,25 @@ class FusionError(ValueError):
 
 class KernelMismatch(RuntimeError):
     """A newly built kernel disagreed with the torch rules, so it was not used."""
+
+
+class KernelUnavailable(RuntimeError):
+    """A kernel cannot be built or loaded on this machine, or its compiler would not keep it exact."""
+
+
+class FallbackWarning(UserWarning):
+    """Work runs in torch, with the same results but much more slowly, because a kernel is unavailable."""
+
+
+@contextmanager
+def building_kernel(failure: str) -> Iterator[None]:
+    """Compilers and drivers fail in many ways. Inside this, each is a `KernelUnavailable` that says `failure`."""
+    try:
+        yield
+    except KernelUnavailable:
+        raise
+    except Exception as error:
+        raise KernelUnavailable(f"{failure} ({type(error).__name__}: {error})") from error
 
 
 class InvariantViolation(AssertionError):

@@ -5,9 +5,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from ..scope import Value
-from ..simd import Machine, native
+from ..simd import Machine, tensor_function
 from ..simd.code import Function, Module, vector_literal, vector_type
 from ..simd.ops import VectorOps
+from ..simd.tensor_function import TensorFunction
 from .language import Address, Lane, Lanes
 
 
@@ -116,12 +117,12 @@ class CpuLanes(Lanes):
                 yield lane
 
 
-def build(emit: Callable[[Lanes], None], names: Sequence[str], lanes: int, serial: bool) -> native.Compiled:
+def build(emit: Callable[[Lanes], None], names: Sequence[str], lanes: int, serial: bool) -> TensorFunction:
     module, machine = Module(), Machine.host()
-    with native.threaded(module, names, grain=lanes) as code:
+    with tensor_function.defining(module, names, grain=lanes) as code:
         whole = code.i64("and", "%end", -lanes)
         spans = [("%begin", whole, lanes), (code.i64("smax", whole, "%begin"), "%end", 1)]
         for begin, end, step in spans[: 1 if lanes == 1 else 2]:
             with code.loop(begin, end, step) as first:
                 emit(k := CpuLanes(machine, code, step, first))
-    return native.Compiled(module, machine, len(names), 0 if serial else k.operations)
+    return TensorFunction(module, machine, len(names), 0 if serial else k.operations)

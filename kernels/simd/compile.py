@@ -7,24 +7,43 @@ import itertools
 import os
 import platform
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import llvmlite.binding as llvm
+from simulacrum.errors import building_kernel
 
 # Setting SIMULACRUM_CPU to one of these builds for less than the host has, to test or to compare.
 X86_LEVELS = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "baseline": "x86-64"}
 _library_numbers = itertools.count()
 
 
-@functools.cache
-def _initialize() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+class Library(Protocol):
+    """Loaded machine code, which gives each symbol's address. The code is unloaded when this is dropped."""
+
+    def __getitem__(self, symbol: str) -> int: ...
 
 
 @functools.cache
-def _host_features() -> str:
-    return llvm.get_host_cpu_features().flatten()
+def _llvm() -> Any:
+    """Imported on first use, so that everything else works where LLVM does not."""
+    with building_kernel("llvmlite does not start"):
+        import llvmlite.binding as llvm
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    return llvm
+
+
+def llvm_version() -> str:
+    import llvmlite
+
+    return llvmlite.__version__
+
+
+@functools.cache
+def _host() -> tuple[str, str]:
+    """The processor's name and features."""
+    with building_kernel("LLVM does not know this processor"):
+        return _llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten()
 
 
 class Machine(NamedTuple):
@@ -38,11 +57,12 @@ class Machine(NamedTuple):
 
     @classmethod
     def host(cls) -> "Machine":
-        features = _host_features().split(",")
-        bits = 512 if "+avx512bw" in features else 256 if "+avx2" in features else 128
+        cpu, features = _host()
+        listed = features.split(",")
+        bits = 512 if "+avx512bw" in listed else 256 if "+avx2" in listed else 128
         name = os.environ.get("SIMULACRUM_CPU", "native")
         if name == "native":
-            return cls(llvm.get_host_cpu_name(), _host_features(), bits)
+            return cls(cpu, features, bits)
         if name not in X86_LEVELS:
             raise ValueError(f"SIMULACRUM_CPU must be native, {', '.join(X86_LEVELS)}; got {name!r}")
         if platform.machine().lower() not in ("x86_64", "amd64") or cls.level(name).vector_bits > bits:
@@ -50,9 +70,10 @@ class Machine(NamedTuple):
         return cls.level(name)
 
 
+@building_kernel("LLVM cannot compile a kernel")
 def compile_object(source: str, machine: Machine, assembly: bool = False) -> Any:
     """No fast-math flag is ever set, so LLVM neither fuses nor reorders float operations."""
-    _initialize()
+    llvm = _llvm()
     target = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
     )
@@ -67,20 +88,20 @@ def compile_object(source: str, machine: Machine, assembly: bool = False) -> Any
 
 
 @functools.cache
-def _linker() -> Any:
-    _initialize()
+@building_kernel("LLVM cannot load kernels on this platform")
+def linker() -> Any:
     if libm := ctypes.util.find_library("m"):  # Without SSE4, floor becomes a call into it.
         ctypes.CDLL(libm, ctypes.RTLD_GLOBAL)
     # JITLink keeps a kernel's code and constants together. The older linker may put them more than the 2 GiB
     # apart that an instruction can reach, and then aborts the process.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return _llvm().create_lljit_compiler(use_jit_link=True)
 
 
-def load_object(code: bytes, symbols: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
-    """Maps each symbol to its address. The code is unloaded when the result is dropped."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for symbol, address in (imports or {}).items():
+@building_kernel("LLVM cannot load a kernel")
+def load_object(code: bytes, symbols: Sequence[str], imports: Mapping[str, int]) -> Library:
+    builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol, address in imports.items():
         builder.import_symbol(symbol, address)
     for symbol in symbols:
         builder.export_symbol(symbol)
-    return builder.link(_linker(), f"kernel{next(_library_numbers)}")
+    return builder.link(linker(), f"kernel{next(_library_numbers)}")

@@ -1,6 +1,6 @@
 """A whole CPU kernel: check the actions, step a tile of rows, reset the finished ones, and go on to the next tile.
 
-Each sweep is exported as `i64 name(context, input, action dtype, threads, outputs...)`. It returns 0, or
+Each sweep is an entry of the launcher, whose items are rows and whose arguments `Argument` lists. It returns 0, or
 `BAD_ACTION` having changed nothing, or `row * FAULT_CODES + code + 1` for the first fault in the rules.
 """
 
@@ -18,6 +18,7 @@ from simulacrum.fuser.plan import Pass, Plan
 from simulacrum.interface import Spec
 
 from ..scope import stored_type
+from . import launch
 from .code import Function, Module, vector_literal, vector_type
 from .compile import Machine
 from .rows import Block, Listed, Rows, word_pointer
@@ -25,7 +26,6 @@ from .stores import store_arrays, store_output
 
 BAD_ACTION = -1
 FAULT_CODES = 2**16
-_NO_FAULT = 2**63 - 1
 _LISTED_WITHOUT_BRANCH = 3
 
 
@@ -37,20 +37,13 @@ class Tuning(NamedTuple):
     threads: int = 0  # At most this many, and never more than torch's. With 0, as many as the batch is worth.
 
 
-class Context(IntEnum):
-    """Positions in the int64 array that a kernel is called with. The host fills all that stand after STATUS."""
+class Argument(IntEnum):
+    """Positions in a call's table."""
 
-    INPUT = 0
-    ACTION_DTYPE = 1
-    STATUS = 2
-    ROWS = 3
-    ACTION_SCRATCH = 4
-    OMP_PARALLEL = 5
-    OMP_THREAD = 6
-    OMP_THREADS = 7
-    OMP_BARRIER = 8
-    # Then a pointer for each of `Plan.memory`, one block's worth of each output, and room for the outputs.
-    MEMORY = 9
+    MEMORY = 0  # An array of pointers: the action scratch, each of `Plan.memory`, and one block's worth of each output.
+    INPUT = 1  # The actions, or a reset's mask.
+    ACTION_DTYPE = 2  # Its place in `ActionSpec.kernel_dtypes`.
+    OUTPUTS = 3  # And on, one for each.
 
 
 def action_scratch_dtype(spec: ActionSpec) -> torch.dtype:
@@ -67,8 +60,10 @@ def emit_module(plan: Plan, machine: Machine, tuning: Tuning) -> str:
     for name, sweep in plan.sweeps.items():
         emitter.blocks(name, sweep)
         emitter.part(name, sweep)
+    emitter.check_actions()
     for name in entries(plan):
-        emitter.entry(name)
+        phases = ["check_actions", "step_part"] if name == "step" else [f"{name}_part"]
+        launch.export(emitter.module, name, phases, grain=plan.layout.lanes)
     return str(emitter.module)
 
 
@@ -83,8 +78,6 @@ class _Emitter:
         self.game = plan.game
         self.parts = len(self.game.view)
         self.action_type = stored_type(action_scratch_dtype(self.game.actions))
-        self.spares = Context.MEMORY + len(plan.memory)
-        self.outputs = self.spares + len(self.game.outputs)
 
     def specs(self, name: str) -> list[Spec]:
         return self.game.outputs[: {"step": None, "reset": self.parts}.get(name, 0)]
@@ -92,7 +85,7 @@ class _Emitter:
     def function(self, name: str, result: str, scalars: Sequence[str], outputs: int) -> Function:
         pointers = ["list", "input", *(f"out{at}" for at in range(outputs)), *self.plan.memory]
         parameters = [
-            "ptr %context",
+            "ptr %call",
             *(f"i64 %{x}" for x in scalars),
             *(f"ptr noalias %{x}" for x in pointers),
         ]
@@ -118,7 +111,7 @@ class _Emitter:
             bits = rows.live_bits(happened)
             with code.when(code.i64("icmp ne", bits, 0), rare=True):
                 status = code.i64("add", code.i64("mul", rows.row(_lowest_bit(code, bits)), FAULT_CODES), number + 1)
-                _report(code, status)
+                launch.report(code, status)
 
     def restart(self) -> None:
         code = self.function("restart", "void", ["first", "count"], self.parts)
@@ -155,13 +148,13 @@ class _Emitter:
 
     def part(self, name: str, sweep: Pass) -> None:
         """The rows from `%begin`, which starts a block, up to `%end`."""
-        code = self.module.function(f"{name}_part", "void", ["ptr %context", "i64 %begin", "i64 %end"])
+        code = launch.phase(self.module, f"{name}_part")
         plan, lanes, specs = self.plan, self.plan.layout.lanes, self.specs(name)
-        memory = {key: _pointer(code, at) for at, key in enumerate(plan.memory, Context.MEMORY)}
+        memory = {key: _memory_pointer(code, at) for at, key in enumerate(plan.memory, 1)}
         for key, pointer in memory.items():
             code.do(f"%{key} = getelementptr i8, ptr {pointer}, i64 0")
-        outputs = [_pointer(code, self.outputs + at) for at in range(len(specs))]
-        source = _pointer(code, Context.ACTION_SCRATCH if name in ("step", "check") else Context.INPUT)
+        outputs = [launch.argument(code, Argument.OUTPUTS + at) for at in range(len(specs))]
+        source = _action_scratch(code) if name in ("step", "check") else launch.argument(code, Argument.INPUT)
         listed = code.stack("i64", self.tuning.tile + lanes + self.tuning.reset_lanes)
 
         def call(function: str, result: str, scalars: Sequence[object], pointers: Sequence[str]) -> str:
@@ -169,7 +162,7 @@ class _Emitter:
             return code.call(
                 function,
                 result,
-                ("ptr", "%context"),
+                ("ptr", "%call"),
                 *(("i64", x) for x in scalars),
                 *(("ptr", x) for x in every),
             )
@@ -180,7 +173,7 @@ class _Emitter:
         def restart(first: str, count: str) -> None:
             with code.when(code.i64("icmp ne", count, 0)):
                 if name == "check":
-                    _report(code, BAD_ACTION)
+                    launch.report(code, BAD_ACTION)
                 elif specs:
                     call("@restart", "void", [first, count], outputs[: self.parts])
 
@@ -192,7 +185,7 @@ class _Emitter:
         # The last block may be short. It writes to spare outputs, and its unused lanes are cleared again.
         live = code.i64("sub", "%end", whole)
         with code.when(code(f"and i1 {code.i64('icmp ne', live, 0)}, {code.i64('icmp slt', '%begin', '%end')}")):
-            spares = [_pointer(code, self.spares + at) for at in range(len(specs))]
+            spares = [_memory_pointer(code, 1 + len(plan.memory) + at) for at in range(len(specs))]
             finished = call(f"@{name}_blocks", "i64", [whole, lanes, live], spares)
             for target, spare, spec in zip(from_row(whole), spares, specs, strict=True):
                 code.copy(target, spare, code.i64("mul", live, spec.nbytes))
@@ -210,7 +203,7 @@ class _Emitter:
 
     def take_actions(self, number: int, dtype: torch.dtype) -> None:
         """Copies actions to the scratch, in its narrow type, and reports any outside their bounds."""
-        code = self.module.function(f"take{number}", "void", ["ptr %context", "i64 %begin", "i64 %end"])
+        code = launch.phase(self.module, f"take{number}")
         spec, source_type = self.game.actions, f"i{8 * dtype.itemsize}"
         low, high = spec.low.flatten().numpy(), spec.high.flatten().numpy()
         if spec.continuous:  # As integers, the finite magnitudes are those up to the largest float's bits.
@@ -219,7 +212,7 @@ class _Emitter:
         bits = signed_bits((int(low.min()), int(high.max())))
         type = f"i{max(machine_bits(bits), 16 if dtype == torch.uint8 else 8 * dtype.itemsize)}"
         stored = f"i{self.action_type[1:]}"
-        source, scratch = _pointer(code, Context.INPUT), _pointer(code, Context.ACTION_SCRATCH)
+        source, scratch = launch.argument(code, Argument.INPUT), _action_scratch(code)
         together = max(1, 32 // len(low))
         whole = code.i64("sub", "%end", code.i64("urem", code.i64("sub", "%end", "%begin"), together))
         for begin, end, rows in (("%begin", whole, together), (whole, "%end", 1)):
@@ -249,84 +242,28 @@ class _Emitter:
                 )
             folded = code.intrinsic(f"llvm.vector.reduce.or.v{lanes}{type}", type, (vector, code.load(vector, signs)))
             with code.when(code(f"icmp slt {type} {folded}, 0"), rare=True):
-                _report(code, BAD_ACTION)
+                launch.report(code, BAD_ACTION)
         code.do("ret void")
 
-    def entry(self, name: str) -> None:
-        work = self.module.function(f"{name}_work", "void", ["ptr %context", "i64 %thread", "i64 %threads"])
-        n, lanes = _field(work, Context.ROWS), self.plan.layout.lanes
-        blocks = work.i64("udiv", work.i64("add", n, lanes - 1), lanes)
-
-        def boundary(thread: str) -> tuple[str, str]:
-            row = work.i64("mul", work.i64("udiv", work.i64("mul", blocks, thread), "%threads"), lanes)
-            return "i64", work.i64("smin", row, n)
-
-        span = ("ptr", "%context"), boundary("%thread"), boundary(work.i64("add", "%thread", 1))
-
-        def unless_bad(sweep: str) -> None:
-            status = f"load atomic i64, ptr {work.offset('%context', 'i64', int(Context.STATUS))} monotonic, align 8"
-            with work.when(work.i64("icmp ne", work(status), BAD_ACTION)):
-                work.call(f"@{sweep}_part", "void", *span)
-
-        if name == "step":
-            for number in range(len(self.game.actions.kernel_dtypes)):
-                with work.when(work.i64("icmp eq", _field(work, Context.ACTION_DTYPE), number)):
-                    work.call(f"@take{number}", "void", *span)
-            if "check" in self.plan.sweeps:
-                unless_bad("check")
-            with work.when(work.i64("icmp ne", "%threads", 1)):
-                work.call(_pointer(work, Context.OMP_BARRIER), "void")
-        unless_bad(name)
-        work.do("ret void")
-
-        team = self.module.function(f"{name}_in_team", "void", ["ptr %context"])
-        place = [
-            ("i64", team(f"sext i32 {team.call(_pointer(team, at), 'i32')} to i64"))
-            for at in (Context.OMP_THREAD, Context.OMP_THREADS)
-        ]
-        team.call(f"@{name}_work", "void", ("ptr", "%context"), *place)
-        team.do("ret void")
-
-        outputs = [f"%out{at}" for at in range(len(self.specs(name)))]
-        parameters = [
-            "ptr %context",
-            "i64 %input",
-            "i64 %dtype",
-            "i64 %threads",
-            *(f"i64 {x}" for x in outputs),
-        ]
-        code = self.module.function(name, "i64", parameters, exported=True)
-        given = {Context.INPUT: "%input", Context.ACTION_DTYPE: "%dtype", Context.STATUS: _NO_FAULT}
-        for at, value in (*given.items(), *enumerate(outputs, self.outputs)):
-            code.store("i64", value, code.offset("%context", "i64", int(at)))
-        with code.when(code.i64("icmp eq", "%threads", 1)):
-            code.call(f"@{name}_work", "void", ("ptr", "%context"), ("i64", 0), ("i64", 1))
-        with code.when(code.i64("icmp ne", "%threads", 1)):
-            threads = ("i32", code("trunc i64 %threads to i32"))
-            code.call(
-                _pointer(code, Context.OMP_PARALLEL),
-                "void",
-                ("ptr", f"@{name}_in_team"),
-                ("ptr", "%context"),
-                threads,
-                ("i32", 0),
-            )
-        status = _field(code, Context.STATUS)
-        fine = code.i64("icmp eq", status, _NO_FAULT)
-        code.do(f"ret i64 {code(f'select i1 {fine}, i64 0, i64 {status}')}")
+    def check_actions(self) -> None:
+        """A phase of its own, so that no row is stepped if any row's action is bad."""
+        code = launch.phase(self.module, "check_actions")
+        rows = ("ptr", "%call"), ("i64", "%begin"), ("i64", "%end")
+        for number in range(len(self.game.actions.kernel_dtypes)):
+            with code.when(code.i64("icmp eq", launch.argument(code, Argument.ACTION_DTYPE, "i64"), number)):
+                code.call(f"@take{number}", "void", *rows)
+        if "check" in self.plan.sweeps:
+            with code.when(launch.not_cancelled(code)):
+                code.call("@check_part", "void", *rows)
+        code.do("ret void")
 
 
-def _field(code: Function, at: int) -> str:
-    return code.load("i64", code.offset("%context", "i64", int(at)))
+def _memory_pointer(code: Function, position: int) -> str:
+    return code.load("ptr", code.offset(launch.argument(code, Argument.MEMORY), "i64", position))
 
 
-def _pointer(code: Function, at: int) -> str:
-    return code.load("ptr", code.offset("%context", "i64", int(at)))
-
-
-def _report(code: Function, status: object) -> None:
-    """The least status wins, so the result does not depend on the number of threads."""
-    code(f"atomicrmw min ptr {code.offset('%context', 'i64', int(Context.STATUS))}, i64 {status} monotonic")
+def _action_scratch(code: Function) -> str:
+    return _memory_pointer(code, 0)
 
 
 def _lowest_bit(code: Function, bits: str) -> str:

@@ -1,20 +1,51 @@
-"""Torch's own OpenMP pool, on which CPU kernels run. A second pool would fight it for the cores."""
+"""How many threads a CPU kernel gets. Kernels give the same bits on any number."""
 
-import ctypes
-import functools
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
+
+from . import openmp
 
 # A second thread costs a few microseconds to wake, so each must get at least this many operations.
 MIN_OPERATIONS_PER_THREAD = 400_000
 
-_ROUNDS_BETWEEN_TRIALS = 40
-_forked = _crowded = False
+
+class Governor:
+    """Keeps kernels on one thread while more threads lose time.
+
+    OpenMP's threads spin while they wait for each other. When another program takes a core, every call waits for a
+    thread that is not running, and two threads can be seventy times slower than one. So each threaded call reports
+    the time that it saved or lost. Savings build up a small credit, which absorbs a rare stall on an idle machine. A
+    loss beyond the credit pauses threading for many times as long as was lost, which bounds the cost of trying again.
+    """
+
+    FIRST_CREDIT_SECONDS = 0.0005  # Each try starts with enough to wake threads that have gone to sleep.
+    MAX_CREDIT_SECONDS = 0.02
+    PAUSE_PER_SECOND_LOST = 50
+    MAX_PAUSE_SECONDS = 2.0
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._credit = self.FIRST_CREDIT_SECONDS
+        self._paused_until = 0.0
+
+    def is_paused(self) -> bool:
+        return self._clock() < self._paused_until
+
+    def record(self, seconds_saved: float) -> None:
+        self._credit = min(self._credit + seconds_saved, self.MAX_CREDIT_SECONDS)
+        if self._credit < 0:
+            lost = self.FIRST_CREDIT_SECONDS - self._credit
+            pause = min(lost * self.PAUSE_PER_SECOND_LOST, self.MAX_PAUSE_SECONDS)
+            self._paused_until = self._clock() + pause
+            self._credit = self.FIRST_CREDIT_SECONDS
+
+
+# One for the process, since a busy core slows every kernel alike.
+governor = Governor()
+_forked = False
 
 
 def _note_fork() -> None:
@@ -26,50 +57,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-@functools.cache
-def openmp() -> dict[str, int]:
-    """The addresses of the pool's entry points, or none if this torch has no such pool."""
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
-    try:
-        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
-        return {name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in names}
-    except (OSError, AttributeError):
-        return {}
-
-
 def worthwhile(operations: int) -> int:
-    return max(1, operations // MIN_OPERATIONS_PER_THREAD) if openmp() else 1
+    """The most threads that this much work can keep busy."""
+    return max(1, operations // MIN_OPERATIONS_PER_THREAD)
 
 
 def allowed(most: int) -> int:
-    return 1 if _forked or _crowded else min(most, torch.get_num_threads())
-
-
-@contextmanager
-def governed() -> Iterator[Callable[[Callable[[], object]], None]]:
-    """Gives a way to run rounds of equal work. Inside this, kernels keep to one thread while that makes those quicker.
-
-    OpenMP's threads spin while they wait for each other, so where another program has taken a core, two can be thirty
-    times slower than one. Our kernels give the same bits on any number.
-    """
-    global _crowded
-    recent = {False: 0.0, True: 0.0}  # Seconds for a round, by whether it was on one thread.
-    next_trial = rounds = 0.0
-
-    def run(work: Callable[[], object]) -> None:
-        global _crowded
-        nonlocal next_trial, rounds
-        started = time.perf_counter()
-        trial = rounds > 2 and started > next_trial
-        _crowded ^= trial
-        work()
-        took, rounds = time.perf_counter() - started, rounds + 1
-        recent[_crowded] = took if trial or rounds < 3 else 0.7 * recent[_crowded] + 0.3 * took
-        if trial:
-            next_trial = started + _ROUNDS_BETWEEN_TRIALS * took
-        _crowded = 0 < recent[True] < recent[False]
-
-    try:
-        yield run
-    finally:
-        _crowded = False
+    """How many of `most` threads a call may use now."""
+    if _forked or governor.is_paused() or not openmp.addresses():
+        return 1
+    return min(most, torch.get_num_threads())

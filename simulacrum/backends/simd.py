@@ -1,13 +1,11 @@
 """The `simd` backend: a traced game as vector code for this CPU."""
 
-import ctypes
 import functools
 import os
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
-import llvmlite
 import numpy as np
 import torch
 from torch import Tensor
@@ -82,7 +80,7 @@ class SimdKernel(Kernel):
         return f"{self.machine.cpu} with {os.cpu_count()} cores"
 
     def versions(self) -> dict[str, str]:
-        return {"llvmlite": llvmlite.__version__, "torch": str(torch.__version__)}
+        return {"llvmlite": simd.llvm_version(), "torch": str(torch.__version__)}
 
     def allows(self, tuning: Any) -> bool:
         """A winner's threads are only a cap, so it still holds when torch is allowed fewer."""
@@ -93,8 +91,8 @@ class SimdKernel(Kernel):
         return cache.read(self.key(CPU)) or simd.compile_object(self.source, self.machine)
 
     @functools.cached_property
-    def library(self) -> Any:
-        return simd.load_object(self._code, simd.entries(self.plan))
+    def entries(self) -> dict[str, simd.launch.Entry]:
+        return simd.launch.load(self._code, simd.entries(self.plan))
 
     def artifact(self) -> bytes:
         return self._code
@@ -108,40 +106,34 @@ class SimdLauncher(Launcher):
         game, plan = kernel.game, kernel.plan
         self.kernel = kernel
         self.memory = Memory(game, kernel.layout, n, device, plan.table_tensors())
+        self._n = n
         self._dtype_numbers = {dtype: number for number, dtype in enumerate(game.actions.kernel_dtypes)}
-        worthwhile, openmp = simd.threads.worthwhile(n * _work_per_row(plan)), simd.threads.openmp()
-        self.most_threads = min(kernel.tuning.threads or worthwhile, self.memory.blocks) if openmp else 1
+        operations = n * _work_per_row(plan)
+        self.max_threads = min(kernel.tuning.threads or simd.threads.worthwhile(operations), self.memory.blocks)
 
         neutral = game.actions.neutral.to(simd.action_scratch_dtype(game.actions))
         self._actions = neutral.expand(self.memory.rows, *neutral.shape).contiguous()
         self._spares = [
             torch.empty((kernel.layout.lanes, *s.shape), dtype=s.dtype, device=device) for s in game.outputs
         ]
-        pointers = [tensor.data_ptr() for tensor in (*self.memory.tensors.values(), *self._spares)]
-        self._context = np.zeros(simd.Context.MEMORY + len(pointers) + len(game.outputs), np.int64)
-        self._context[simd.Context.ROWS] = n
-        self._context[simd.Context.ACTION_SCRATCH] = self._actions.data_ptr()
-        self._context[simd.Context.OMP_PARALLEL :][: len(openmp)] = list(openmp.values())
-        self._context[simd.Context.MEMORY :][: len(pointers)] = pointers
-        self._address = self._context.ctypes.data
+        tensors = self._actions, *self.memory.tensors.values(), *self._spares
+        self._pointers = np.array([tensor.data_ptr() for tensor in tensors], np.uint64)
+        self._pointers_address = self._pointers.ctypes.data
 
-        counts = {"step": len(game.outputs), "reset": len(game.view), "refresh": 0}
-        self._entries = {
-            name: ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * (4 + counts[name]))(kernel.library[name])
-            for name in simd.entries(plan)
-        }
-        self._step = self._entries["step"]
+        self._calls = {name: entry.caller(operations, self.max_threads) for name, entry in kernel.entries.items()}
+        self._step = self._calls["step"]
+        self._step_table = simd.launch.table_packer(simd.Argument.OUTPUTS + len(game.outputs))
+        self._reset_table = simd.launch.table_packer(simd.Argument.OUTPUTS + len(game.view))
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
-        threads = 1 if self.most_threads == 1 else self._threads()
         given, dtype = actions.data_ptr(), self._dtype_numbers[actions.dtype]
         if len(out) == 5:  # Nearly always. Spelled out, a small batch's step is a tenth quicker.
             a, b, c, d, e = out
-            status = self._step(
-                self._address,
+            table = self._step_table(
+                self._n,
+                self._pointers_address,
                 given,
                 dtype,
-                threads,
                 a.data_ptr(),
                 b.data_ptr(),
                 c.data_ptr(),
@@ -149,24 +141,22 @@ class SimdLauncher(Launcher):
                 e.data_ptr(),
             )
         else:
-            status = self._step(self._address, given, dtype, threads, *map(_address, out))
-        if status:
+            table = self._step_table(self._n, self._pointers_address, given, dtype, *map(_address, out))
+        if status := self._step(table):
             if status == simd.BAD_ACTION:
                 self.raise_if_bad(actions)
             self._raise_fault(status)
 
     def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
-        spare = self.memory.rows - self.memory.n
+        spare = self.memory.rows - self._n
         padded = torch.constant_pad_nd(mask, (0, spare)) if spare else mask.contiguous()
-        if status := self._entries["reset"](self._address, padded.data_ptr(), 0, self._threads(), *map(_address, view)):
+        table = self._reset_table(self._n, self._pointers_address, padded.data_ptr(), 0, *map(_address, view))
+        if status := self._calls["reset"](table):
             self._raise_fault(status)
 
     def refresh(self) -> None:
-        if "refresh" in self._entries:
-            self._entries["refresh"](self._address, 0, 0, self._threads())
-
-    def _threads(self) -> int:
-        return simd.threads.allowed(self.most_threads)
+        if "refresh" in self._calls:
+            self._calls["refresh"](_refresh_table(self._n, self._pointers_address, 0, 0))
 
     def _raise_fault(self, status: int) -> None:
         row, code = divmod(status - 1, simd.FAULT_CODES)
@@ -174,6 +164,7 @@ class SimdLauncher(Launcher):
 
 
 _address = Tensor.data_ptr
+_refresh_table = simd.launch.table_packer(simd.Argument.OUTPUTS)
 
 
 def _work_per_row(plan: Plan) -> int:

@@ -17,7 +17,6 @@ from simulacrum.devices import resolve_device
 from simulacrum.episodes import Summary
 from simulacrum.errors import BadAction
 from simulacrum.factory import make
-from simulacrum.kernels import simd
 from simulacrum.learn import checkpoints, evaluation
 from simulacrum.learn.checkpoints import Checkpoint
 from simulacrum.learn.config import Config
@@ -81,10 +80,10 @@ def train(
         described = checkpoints.describe_options(options)  # Before the env can change them.
         with saved.explaining() if saved else nullcontext():
             batch = make(env, len(rows), first_row=first_row + rows.start, **{**options, **limit})
-        with closing(batch), simd.threads.governed() as governed:
+        with closing(batch):
             with closing(_Run(algorithm(batch, config, world), options, described, before_round)) as run:
                 run.begin(saved, run_dir, resume)
-                speed = run.to_the_end(report, evaluation.Monitor(env, options, run.learner), governed)
+                speed = run.to_the_end(report, evaluation.Monitor(env, options, run.learner))
             policy, players, steps, folder = run.learner.policy, run.learner.players(), run.learner.steps, run.folder
             del run
             gc.collect()  # The CUDA graphs must go before the process group does.
@@ -128,9 +127,7 @@ class _Run:
         self.saving = bool(self.world.from_leader(open_folder))
         self._save()
 
-    def to_the_end(
-        self, report: Callable[[Progress], None] | None, monitor: evaluation.Monitor, governed: Any
-    ) -> float:
+    def to_the_end(self, report: Callable[[Progress], None] | None, monitor: evaluation.Monitor) -> float:
         """Returns the steps per second. Between reports the host reads nothing from the device."""
         learner, burst = self.learner, 1
         total, first, started = learner.rounds * learner.steps_in_a_round, learner.steps, time.perf_counter()
@@ -142,7 +139,7 @@ class _Run:
                     for _ in range(burst := min(burst, (total - learner.steps) // learner.steps_in_a_round)):
                         if self.before_round:
                             self.before_round(learner.env, learner.steps)
-                        governed(learner.advance)
+                        learner.advance()
                     learner.env.check()
                 if not learner.optimizer.healthy():
                     raise self._diverged()
