@@ -232,8 +232,8 @@ def restart_listed(OBS, memory, total, C: tl.constexpr):
     at = 0
     while at < total:
         i, live = listed_lanes(FINISHED, at, total, C.reset_lanes)
-        episode = tl.load(EPISODES + C.block + i) + 1
-        key = episode_key(tl.load(EPISODES + i), episode)
+        episode = tl.load(EPISODES + C.block + i, mask=live, other=0) + 1
+        key = episode_key(tl.load(EPISODES + i, mask=live, other=0), episode)
         tl.debug_barrier()  # Several warps may load a word that one of them is about to overwrite.
         tl.store(EPISODES + C.block + i, episode, mask=live)
         tl.store(GUSTS + i, stream(key, GUST, 0, C), mask=live)

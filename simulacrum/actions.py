@@ -39,7 +39,7 @@ class ActionSpec:
         elif isinstance(space, spaces.MultiBinary):
             low, high = np.zeros(space.shape, np.int64), np.ones(space.shape, np.int64)
         elif isinstance(space, spaces.Box) and space.dtype in (np.float32, np.float64):
-            return cls(space, torch.tensor(space.low), torch.tensor(space.high), names)
+            return cls(space, torch.tensor(space.low, device="cpu"), torch.tensor(space.high, device="cpu"), names)
         elif isinstance(space, spaces.Box) and np.issubdtype(space.low.dtype, np.integer):
             low, high = space.low.astype(np.int64), space.high.astype(np.int64)
         else:
@@ -47,7 +47,13 @@ class ActionSpec:
                 "action_space must be a Gymnasium Discrete, MultiDiscrete, MultiBinary, or a Box of integers, "
                 f"float32 or float64; got {space!r}"
             )
-        return cls(space, torch.tensor(low), torch.tensor(high), names, (np.ravel(high) - np.ravel(low) + 1).tolist())
+        return cls(
+            space,
+            torch.tensor(low, device="cpu"),
+            torch.tensor(high, device="cpu"),
+            names,
+            (np.ravel(high) - np.ravel(low) + 1).tolist(),
+        )
 
     @property
     def continuous(self) -> bool:

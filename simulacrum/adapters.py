@@ -66,7 +66,9 @@ class Adapter:
     @property
     def used(self) -> tuple[Tensor, Tensor]:
         """Which entries of an observation token, and of an action token, are not padding."""
-        return torch.arange(self.sizes.observation) < self._features, torch.arange(self.sizes.action) < self.width
+        return torch.arange(self.sizes.observation, device="cpu") < self._features, torch.arange(
+            self.sizes.action, device="cpu"
+        ) < self.width
 
     def checked_features(self, obs: Any) -> Tensor:
         features = self.features(obs)
@@ -195,9 +197,9 @@ class Adapter:
     def _tables(self, device: torch.device) -> tuple[ActionSpec, Tensor]:
         """The action of each choice, and last a bad one."""
         if device not in self._on:
-            spec, table = self.actions, torch.empty(0)
+            spec, table = self.actions, torch.empty(0, device="cpu")
             if not spec.continuous:
-                choices = torch.stack(torch.unravel_index(torch.arange(self.width), tuple(spec.sizes)), 1)
+                choices = torch.stack(torch.unravel_index(torch.arange(self.width, device="cpu"), tuple(spec.sizes)), 1)
                 table = torch.cat([choices.view(-1, *spec.shape) + spec.low, spec.low[None] - 1])
             self._on[device] = spec.to(device), table.to(device)
         return self._on[device]

@@ -17,6 +17,11 @@ class Difference(NamedTuple):
         return f"{self.name} in row {self.row}: got {self.got}, expected {self.expected}"
 
 
+def as_tensor(value: object, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor stays on its device, and anything else goes to the CPU, whatever torch's default device is."""
+    return torch.as_tensor(value, dtype=dtype, device=value.device if isinstance(value, Tensor) else "cpu")
+
+
 def leaves(value: Any, name: str = "") -> dict[str, Tensor]:
     """Every tensor in nested results, by path."""
     if isinstance(value, dict):
@@ -25,7 +30,7 @@ def leaves(value: Any, name: str = "") -> dict[str, Tensor]:
         }
     if isinstance(value, tuple | list):
         return leaves(dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True)), name)
-    return {name: torch.as_tensor(value)}
+    return {name: as_tensor(value)}
 
 
 def each(value: Any, change: Callable[[Tensor], Any]) -> Any:

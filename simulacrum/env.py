@@ -8,6 +8,7 @@ from torch import Tensor
 
 from simulacrum import dynamo, legal
 from simulacrum.canvas import Canvas
+from simulacrum.compare import as_tensor
 from simulacrum.guide import LegalActions
 from simulacrum.interface import Spec
 from simulacrum.outputs import Observation
@@ -79,7 +80,7 @@ class Env(Stepping):
     def describe_action(self, action: Any, row: int = 0) -> str:
         """In words, what this action means in that row."""
         row, spec = whole_number(row, "row", 0, self.num_envs - 1), self._game.actions
-        given = spec.conform(torch.as_tensor(action).cpu()[None], 1, torch.device("cpu"))
+        given = spec.conform(as_tensor(action).cpu()[None], 1, torch.device("cpu"))
         if spec.bad_values(given).any():
             raise ValueError(f"action {given[0].tolist()} is not in {spec.space}")
         return self._guide.describe(given[0].tolist(), row)

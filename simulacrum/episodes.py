@@ -66,7 +66,7 @@ class EpisodeStats:
 
     def updater(
         self, reward: Tensor, terminated: Tensor, truncated: Tensor, info: Mapping[str, Tensor]
-    ) -> Callable[[], None]:
+    ) -> Callable[[], object]:
         """A call that takes in whatever these [T, N, ...] tensors then hold, as T steps."""
         steps, n = len(reward), self._shape[0]
         others = [info[name] if name else None for name in self._from_info]
@@ -101,7 +101,7 @@ class EpisodeStats:
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy, to keep beside the env's."""
-        return {"_version": torch.tensor(1), **{name: x.clone() for name, x in self._tensors().items()}}
+        return {"_version": torch.tensor(1, device="cpu"), **{name: x.clone() for name, x in self._tensors().items()}}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         if int(state.get("_version", 0)) != 1:

@@ -1,7 +1,6 @@
 """`make`: from a name or a class to a running env, on the fastest backend that can run it exactly."""
 
 import functools
-import importlib.util
 import inspect
 import os
 import warnings
@@ -21,8 +20,9 @@ from simulacrum.backends.fused import FusedBackend, Fusion, Kernel, Limits, ensu
 from simulacrum.batched import BatchedEnv
 from simulacrum.devices import check_room, resolve_device
 from simulacrum.env import Env
-from simulacrum.errors import FusionError, HiddenState
+from simulacrum.errors import FusionError, HiddenState, KernelUnavailable
 from simulacrum.game import Game
+from simulacrum.kernels import availability
 from simulacrum.mixed import mix
 from simulacrum.settings import whole_number
 
@@ -81,8 +81,8 @@ def make(
     if backend != "auto" and (obstacle := why_unavailable(backend, place)):
         raise ValueError(obstacle)
 
-    # Rules are probed on the CPU and state outlives this call, whatever modes the caller has set.
-    with torch.inference_mode(False), torch.device("cpu") if _has_default_device() else torch.no_grad():
+    # State outlives this call, whatever modes the caller has set.
+    with torch.inference_mode(False), torch.no_grad():
         game = describe(env, n, action_space=action_space, max_steps=max_steps, **params)
         check_memory(game, n, place)
         chosen, hidden_state = _build(game, n, place, backend)
@@ -116,12 +116,14 @@ def describe(
 
 
 def why_unavailable(backend: str, device: torch.device) -> str | None:
-    if backend == "simd" and device.type != "cpu":
-        return f"the simd backend runs on the CPU, not on {device}"
-    if backend == "triton" and not _has_triton():
-        return "the triton backend needs the triton package, which exists for Linux only: pip install triton"
-    if backend == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        return "the triton backend needs device='cuda', or TRITON_INTERPRET=1 to run slowly on the CPU"
+    if backend == "simd":
+        if device.type != "cpu":
+            return f"the simd backend runs on the CPU, not on {device}"
+        return availability.why_no_cpu_kernels()
+    if backend == "triton":
+        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            return "the triton backend needs device='cuda', or TRITON_INTERPRET=1 to run slowly on the CPU"
+        return availability.why_no_triton_kernels(device)
     return None
 
 
@@ -156,27 +158,30 @@ def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Back
         return EagerBackend(game, n, device), None
     try:
         if obstacle := why_unavailable(chosen, device):
-            raise FusionError(obstacle)
+            raise KernelUnavailable(obstacle)
         maker = kernel_maker(game, n, chosen)
         kernel = tunings.tuned(maker({}, None), n, device, lambda tuning: maker({}, tuning))
         ensure_checked(kernel, device)
+        return FusedBackend(kernel, n, device, lambda limits: maker(limits, None)), None
     except FusionError as error:
         if backend != "auto":
             raise
         warnings.warn(f"{game.name} runs unfused, on the much slower torch backend. {error}", stacklevel=3)
         return EagerBackend(game, n, device), str(error) if isinstance(error, HiddenState) else None
-    return FusedBackend(kernel, n, device, lambda limits: maker(limits, None)), None
+    except KernelUnavailable as error:
+        if backend != "auto":
+            raise
+        availability.warn_of_fallback(str(error))
+        return EagerBackend(game, n, device), _hidden_state(game)
 
 
-def _has_triton() -> bool:
+def _hidden_state(game: Game) -> str | None:
+    """Tracing needs no compiler, and finds state that the rules do not list."""
     try:
-        return importlib.util.find_spec("triton") is not None
-    except (ImportError, ValueError):
-        return False
-
-
-def _has_default_device() -> bool:
-    return torch.empty(0).device.type != "cpu"
+        Fusion(game)
+    except FusionError as error:
+        return str(error) if isinstance(error, HiddenState) else None
+    return None
 
 
 def check_memory(game: Game, n: int, device: torch.device) -> None:

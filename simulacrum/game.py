@@ -37,7 +37,7 @@ class Game(Interface):
             self._describe(num_envs, action_space, max_steps)
 
     def build(self, n: int, device: torch.device = CPU) -> BatchedEnv:
-        with running_rules():
+        with running_rules(device):
             params = {name: _own_copy(value, device) for name, value in self.params.items()}
             rules = self.rules(n, device=device, **params)
         if not hasattr(rules, "seeds"):
@@ -78,7 +78,7 @@ class Game(Interface):
 
         rules.episodes -= 1
         built = {name for name, value in vars(rules).items() if value is not None}
-        runner.start(torch.ones(n, dtype=torch.bool))
+        runner.start(torch.ones(n, dtype=torch.bool, device="cpu"))
         self.builds_lazily = any(value is not None and name not in built for name, value in vars(rules).items())
         state = runner.state() | {name: x for name, x in tunables.items() if name in self.row_tunables}
         self.fields = {name: Spec.of_rows(tensor) for name, tensor in state.items()}

@@ -42,17 +42,16 @@ def gate(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., "Sprea
     def compare(ours: Any, baseline: Any, *, at_least: float, device: Any = "cpu") -> "Spread":
         place = next((x.device for x in (ours, baseline) if isinstance(x, Env)), torch.device(device))
         calls = [timing.stepper(x) if isinstance(x, Env) else x for x in (ours, baseline)]
-        repeats = [timing.repeats_to_fill(call, _ROUND_SECONDS, place) for call in calls]
-        times: list[list[float]] = [[], []]
+        times = timing.race({"ours": calls[0], "baseline": calls[1]}, place, _ROUNDS, _ROUND_SECONDS)
+        ratio = timing.speedup(times["ours"], times["baseline"])
+        seconds = [timing.Spread.of(side).median for side in times.values()]
 
-        def turn(side: int) -> None:
-            times[side].append(timing.seconds_per_call(calls[side], repeats[side], place))
-
-        benchmark.pedantic(lambda: turn(0), setup=lambda: turn(1), rounds=_ROUNDS)
-        ratio = timing.speedup(*times)
-        seconds = [timing.Spread.of(side).median for side in times]
+        # pytest-benchmark stores the time of one call, for its table and --benchmark-compare.
+        calls_per_round = max(1, round(_ROUND_SECONDS / seconds[0]))
+        stored = timing.waiting_after(calls_per_round, calls[0], place)
+        benchmark.pedantic(stored, rounds=_ROUNDS, iterations=calls_per_round)
         benchmark.extra_info.update(
-            ratio=ratio._asdict(), at_least=at_least, seconds_per_call=seconds, calls_per_round=repeats[0]
+            ratio=ratio._asdict(), at_least=at_least, seconds_per_call=seconds, calls_per_round=calls_per_round
         )
         spread = f"quartiles {ratio.low:.2f} to {ratio.high:.2f}"
         verdict = f"{ratio.median:.2f} times its baseline ({spread}); the gate is {at_least:.3g}"

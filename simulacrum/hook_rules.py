@@ -7,6 +7,7 @@ from torch import Tensor
 
 from simulacrum.batched import BatchedEnv
 from simulacrum.game import CPU, Game
+from simulacrum.torch_internals import subclass_dispatch_disabled, tree_leaves
 
 _FACTS = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "size", "dim", "numel", "__len__")
 
@@ -45,9 +46,9 @@ class Unreadable(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _FACTS or name.startswith("new_") or name.endswith("_like"):
-            with torch._C.DisableTorchFunctionSubclass():
+            with subclass_dispatch_disabled():
                 return func(*args, **(kwargs or {}))
-        field = next(x.field for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, cls))
+        field = next(x.field for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
         raise RuntimeError(  # Operators would hide a TypeError.
             f"a scripted player or action_context reads self.{field}, which is state. "
             "It may use only its observation, and the rules' constants and tunables"

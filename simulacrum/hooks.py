@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from simulacrum import cuda_graphs
 from simulacrum.batched import BatchedEnv
 from simulacrum.compare import each, first_difference
 from simulacrum.errors import FusionError
@@ -23,6 +24,7 @@ from simulacrum.fuser.trace import trace
 from simulacrum.game import Game
 from simulacrum.hook_rules import with_tables
 from simulacrum.kernels import hooks as kernels
+from simulacrum.kernels import lanes
 from simulacrum.runner import running_rules
 
 Hook = Callable[[Any, Tensor], Tensor]  # From observations and seeds to a result for each row.
@@ -41,7 +43,7 @@ class RunningHook:
         self, game: Game, rules: Any, find: Callable[[Any], Hook], fuse: bool, tunables: Callable[[], dict[str, Tensor]]
     ) -> None:
         self._game, self._rules, self._find, self._tunables = game, rules, find, tunables
-        with running_rules():
+        with running_rules(rules.device):
             self._hook = find(rules)
         self._may_fuse, self._rows_asked = fuse and not (game.shared or game.row_tunables), 0
         self.fused: _Fused | None = None
@@ -51,18 +53,22 @@ class RunningHook:
             return self.fused(obs, seeds)
         self._rows_asked += len(seeds) + _ROWS_A_CALL
         due = self._may_fuse and self._rows_asked >= FUSE_AFTER
-        if due and not (seeds.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if due and not cuda_graphs.is_capturing(seeds.device):
             self._may_fuse, self.fused = False, self._checked(obs, seeds)
         return self.fused(obs, seeds) if self.fused else self._in_pieces(obs, seeds)
 
     def _checked(self, obs: Any, seeds: Tensor) -> "_Fused | None":
         try:
-            with torch.inference_mode(False), _generators_kept(), torch.device("cpu"):
+            with torch.inference_mode(False), _generators_kept():
                 fused = _Fused(self._game, self._find, seeds.device)
         except (RuntimeError, IndexError, TypeError, ValueError):  # If torch fails too, it says why.
             return None
         obs, seeds = each(obs, lambda x: x[: self._rules.n].clone()), seeds[: self._rules.n]
-        if difference := first_difference(["result"], [fused(obs, seeds)], [self._in_pieces(obs, seeds)]):
+        torch_calls = lanes.torch_calls()
+        result = fused(obs, seeds)
+        if lanes.torch_calls() > torch_calls:  # No kernel runs here, and the fallback is slower than the player itself.
+            return None
+        if difference := first_difference(["result"], [result], [self._in_pieces(obs, seeds)]):
             warnings.warn(
                 f"a player or context of {self._game.name} stays unfused, since its kernel differed: {difference}",
                 stacklevel=2,
@@ -75,7 +81,7 @@ class RunningHook:
         for start in range(0, n, size):
             piece = itemgetter(rows := slice(at := min(start, n - size), at + size))
             given = each(obs, piece), piece(seeds)
-            with running_rules():
+            with running_rules(self._rules.device):
                 for name, value in tunables.items():  # In place, since a player may hold the tensor itself.
                     getattr(self._rules, name).copy_(value if name in self._game.shared else piece(value))
                 result = self._hook(*given)
@@ -139,13 +145,13 @@ def _asking_rules(game: Game, find: Callable[[Any], Hook], places: dict[str, tup
             self.hook = find(self.rules)
             for name, (at, start) in places.items():
                 width = min(MAX_SCALAR_FIELD, parts[at].size - start)
-                setattr(self, name, torch.zeros(n, width, dtype=parts[at].dtype))
+                setattr(self, name, torch.zeros(n, width, dtype=parts[at].dtype, device="cpu"))
 
         def _reset_instances(self, mask: Tensor) -> None:
             pass
 
         def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-            return torch.zeros(self.n), torch.zeros(self.n, dtype=torch.bool)
+            return torch.zeros(self.n, device="cpu"), torch.zeros(self.n, dtype=torch.bool, device="cpu")
 
         def observe(self) -> Tensor:
             obs = {

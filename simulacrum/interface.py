@@ -32,7 +32,7 @@ class Spec(NamedTuple):
 
     @property
     def numpy_dtype(self) -> np.dtype:
-        return torch.empty(0, dtype=self.dtype).numpy().dtype
+        return torch.empty(0, dtype=self.dtype, device="cpu").numpy().dtype
 
     def widest_box(self) -> spaces.Box:
         if self.dtype.is_floating_point:

@@ -1,12 +1,13 @@
+from kernels import availability as availability
 from kernels import compiling as compiling
 from kernels import design as design
+from kernels import disassembly as disassembly
 from kernels import forager as forager
 from kernels import generate as generate
 from kernels import hooks as hooks
 from kernels import lanes as lanes
 from kernels import legal as legal
 from kernels import mlp as mlp
-from kernels import offline as offline
 from kernels import policy as policy
 from kernels import replay as replay
 from kernels import returns as returns
@@ -14,4 +15,5 @@ from kernels import simd as simd
 from kernels import snapshots as snapshots
 from kernels import tokens as tokens
 from kernels import training as training
+from kernels import triton_internals as triton_internals
 from kernels import triton_parts as triton_parts

@@ -14,6 +14,7 @@ from simulacrum.dynamo import uncompiled
 from simulacrum.kernels import legal as kernels
 from simulacrum.outputs import check_buffer, check_disjoint
 from simulacrum.settings import whole_number
+from simulacrum.torch_internals import assert_on_device
 
 __all__ = ["first", "from_words", "pack", "pack_and_sample", "sample", "sample_logits", "to_words"]
 
@@ -155,7 +156,7 @@ def _pack(mask: Tensor, seeds: Tensor | None, out: Sequence[Tensor] | None) -> l
         for result, value in zip(results, (offsets, *picks), strict=True):
             result.copy_(value)
     else:
-        torch._assert_async(offsets[-1] <= len(ids), "out ids has too little room for the legal actions")
+        assert_on_device(offsets[-1] <= len(ids), "out ids has too little room for the legal actions")
         ids.fill_(-1)
     kernels.list_ids(n if len(ids) else 0, mask, offsets, ids, **kernels.shaped_for(width))
     return [ids, *results]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from simulacrum import snapshot
 from simulacrum.actions import INTEGER_DTYPES
+from simulacrum.compare import as_tensor
 from simulacrum.interface import Interface
 
 
@@ -28,9 +29,7 @@ def row_numbers(rows: Any, n: int, device: torch.device, distinct: bool = False)
     if rows is None or isinstance(rows, slice):
         return torch.arange(n, device=device)[rows or slice(None)]
     try:
-        given = (
-            rows if isinstance(rows, Tensor) else torch.as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows)
-        )
+        given = as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows)
         given = given if given.dim() else given[None]
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"rows must be row numbers or a bool mask, got {rows!r}") from error

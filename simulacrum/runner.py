@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -29,10 +29,15 @@ class Transition(NamedTuple):
 
 
 @contextmanager
-def running_rules() -> Iterator[None]:
+def running_rules(device: torch.device) -> Iterator[None]:
     """The setting for any call into a user's rules: exact floats, and plain tensors with no gradients."""
-    with torch.inference_mode(False), torch.no_grad(), ExactMode():
+    with torch.inference_mode(False), torch.no_grad(), _as_default_device(device), ExactMode():
         yield
+
+
+def _as_default_device(device: torch.device) -> AbstractContextManager[object]:
+    """After `torch.set_default_device`, rules may name no device. They are traced on the CPU even so."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else device
 
 
 def optional_hook(rules: Any, name: str, *arguments: Any) -> Any:
@@ -50,7 +55,7 @@ class Runner:
     def start(self, mask: Tensor) -> None:
         """Start the next episode of the masked rows."""
         rules = self.rules
-        with running_rules():
+        with running_rules(self.rules.device):
             rules.episodes = rules.episodes + mask
             rules.keys = rng.episode_key_torch(rules.seeds, rules.episodes)
             rules.t = rules.t.masked_fill(mask, 0)
@@ -59,7 +64,7 @@ class Runner:
     def play(self, actions: Tensor) -> Transition:
         """Step every row with valid actions, and do not reset."""
         rules, spec = self.rules, self.actions
-        with running_rules():
+        with running_rules(self.rules.device):
             # Either way the rules get a copy, which they are free to modify.
             actions = math.clamp(actions, spec.low, spec.high) if spec.continuous else actions.clone()
             reward, terminated, truncated, extras = self._unpack(rules._step_impl(actions))
@@ -73,14 +78,14 @@ class Runner:
 
     def observe(self) -> dict[str | None, Tensor]:
         """The observation's parts by key. A plain tensor has the key None."""
-        with running_rules():
+        with running_rules(self.rules.device):
             observation = self.rules.observe()
         if isinstance(observation, Mapping):
             return {key: part for key, part in self._batched_dict(observation, "observe()").items()}
         return {None: self._batched(observation, "observe()")}
 
     def legal_mask(self) -> Tensor | None:
-        with running_rules():
+        with running_rules(self.rules.device):
             mask = optional_hook(self.rules, "legal_mask")
         if mask is not None:
             if self.actions.continuous:
@@ -93,13 +98,13 @@ class Runner:
     def allows(self, actions: Tensor) -> Tensor:
         mask = self.legal_mask()
         assert mask is not None
-        with running_rules():
+        with running_rules(self.rules.device):
             return functools.reduce(operator.and_, self.actions.legal_in(mask, actions).unbind(1))
 
     def situation(self) -> dict[str, Tensor]:
         """The legal mask and the player to move, where the rules have them."""
         mask = self.legal_mask()
-        with running_rules():
+        with running_rules(self.rules.device):
             found = {"legal_mask": mask, "player": self._player()}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulacrum.compare import as_tensor
 from simulacrum.interface import Interface
 
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ CONFIG_KEY = "_config"
 def save(game: Interface, state: dict[str, Tensor]) -> dict[str, Tensor]:
     text = json.dumps(config_of(game), sort_keys=True).encode()
     config = torch.frombuffer(bytearray(text), dtype=torch.uint8).clone()
-    return {VERSION_KEY: torch.tensor(FORMAT_VERSION), CONFIG_KEY: config, **state}
+    return {VERSION_KEY: torch.tensor(FORMAT_VERSION, device="cpu"), CONFIG_KEY: config, **state}
 
 
 def load(game: Interface, n: int, saved: Any) -> dict[str, Tensor]:
@@ -36,7 +37,7 @@ def load(game: Interface, n: int, saved: Any) -> dict[str, Tensor]:
 def load_rows(game: Interface, saved: Any) -> dict[str, Tensor]:
     """The same for any number of rows, and without what they share."""
     state = {name: x for name, x in _fields_in(game, saved, list(game.fields)).items() if name not in game.shared}
-    check_fields(game, len(torch.atleast_1d(torch.as_tensor(state["t"]))), state)
+    check_fields(game, len(torch.atleast_1d(as_tensor(state["t"]))), state)
     return state
 
 

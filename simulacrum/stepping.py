@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from simulacrum import dynamo, rng, snapshot
 from simulacrum.actions import INTEGER_DTYPES
 from simulacrum.backends.base import Backend, by_row
+from simulacrum.compare import as_tensor
 from simulacrum.errors import BadAction
 from simulacrum.interface import Interface
 from simulacrum.outputs import (
@@ -375,7 +376,7 @@ class Stepping:
 
 
 def _tunable_like(name: str, value: Any, model: Tensor) -> Tensor:
-    given = torch.as_tensor(value, dtype=model.dtype if model.is_floating_point() else None).detach()
+    given = as_tensor(value, dtype=model.dtype if model.is_floating_point() else None).detach()
     new = given.to(model.device, model.dtype)
     if given.dtype != model.dtype and not torch.equal(new.to(given), given):
         raise ValueError(f"tunable {name!r} has dtype {model.dtype}, which cannot hold the value given")

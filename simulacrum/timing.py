@@ -6,14 +6,13 @@ import platform
 import re
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from simulacrum import legal
+from simulacrum import cuda_graphs, legal
 from simulacrum.env import Env
 
 Call = Callable[[], Any]
@@ -47,6 +46,20 @@ def seconds_per_call(call: Call, repeats: int, device: torch.device) -> float:
         call()
     synchronize(device)
     return (time.perf_counter() - start) / repeats
+
+
+def waiting_after(count: int, call: Call, device: torch.device) -> Call:
+    """The same call, for another library's timer: it waits for a GPU after every `count` calls."""
+    if device.type != "cuda":
+        return call
+    calls_made = itertools.count(1)
+
+    def call_and_wait() -> None:
+        call()
+        if next(calls_made) % count == 0:
+            synchronize(device)
+
+    return call_and_wait
 
 
 def repeats_to_fill(call: Call, seconds: float, device: torch.device) -> int:
@@ -120,12 +133,14 @@ def _legal_chooser(env: Env) -> Callable[[torch.Tensor], torch.Tensor]:
 
 def captured(call: Call, device: torch.device, times: int = 1) -> Call:
     """A call that does `call` that many times: on a GPU, by replaying a CUDA graph."""
-    if device.type != "cuda":
-        return call if times == 1 else lambda: deque((call() for _ in range(times)), maxlen=0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph):
+
+    def repeated() -> None:
         for _ in range(times):
             call()
+
+    if device.type != "cuda":
+        return call if times == 1 else repeated
+    (graph,) = cuda_graphs.capture([repeated], device)
     graph.recorded = call  # type: ignore[attr-defined]  # A graph holds only addresses, so keep their owners alive.
     return graph.replay
 
@@ -140,11 +155,13 @@ def copier(nbytes: int, device: torch.device) -> Call:
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    from simulacrum.kernels import simd
+    from simulacrum.kernels import availability, simd
 
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    machine = simd.Machine.host()
     name = model[1] if model else platform.processor() or platform.machine()
     threads = f"{torch.get_num_threads()} of {os.cpu_count()} threads"
+    if availability.why_no_cpu_kernels():
+        return f"{name}, {threads}"
+    machine = simd.Machine.host()
     return f"{name} ({machine.cpu}, {machine.vector_bits}-bit vectors), {threads}"

@@ -23,6 +23,21 @@ def pointer_to(name: str) -> str:
     return name.upper()
 
 
+def _load(pointers: str, masks: Sequence[str]) -> str:
+    return f"tl.load({pointers}, mask={' & '.join(masks)}, other=0)" if masks else f"tl.load({pointers})"
+
+
+def _within_row(scope: TritonScope, array: Array, node: Node) -> list[str]:
+    """Masks for a shifted load, whose unused ends lie in the next row. Another block may be writing that one."""
+    (low, high), index = node.args[0].interval, scope.tensor(scope.value(node.args[0]))
+    masks = []
+    if has_rows(node) and low < 0:
+        masks.append(f"({index} >= 0)")
+    if has_rows(node) and high >= array.size:
+        masks.append(f"({index} < {array.size})")
+    return masks
+
+
 def _loaded(array: Array, expression: str) -> Value:
     type = stored_type(array.dtype)
     return Value(expression + (".to(tl.int8)" if array.dtype in (torch.bool, torch.uint8) else ""), type)
@@ -43,11 +58,16 @@ class Rows(TritonScope):
 
     def load_word(self, word: Word) -> Value:
         type = f"i{self.plan.layout.banks[word.bank].bits}"
-        return Value(self.source.assign(f"tl.load({self.word_pointer(word)})", "word"), type)
+        return Value(self.source.assign(_load(self.word_pointer(word), self.own_rows()), "word"), type)
 
     def load(self, array: Array, node: Node) -> Value:
         start = f"i * {array.size}" if has_rows(node) else "0 * i"
-        return _loaded(array, f"tl.load({pointer_to(array.name)} + {start} + {self.value(node.args[0]).text})")
+        place = f"{pointer_to(array.name)} + {start} + {self.value(node.args[0]).text}"
+        return _loaded(array, _load(place, [*self.own_rows(), *_within_row(self, array, node)]))
+
+    def own_rows(self) -> list[str]:
+        """The mask for loads. An idle lane of a reset points at row 0, which another lane may be writing."""
+        return [] if self.whole_block else ["live"]
 
     def special(self, node: Node) -> Value:
         if node.op == "action":
@@ -179,4 +199,5 @@ class CellLoop(TritonScope):
     def load(self, array: Array, node: Node) -> Value:
         start = f" + i[:, None] * {array.size}" if has_rows(node) else ""
         place = f"{pointer_to(array.name)}{start} + {self.value(node.args[0]).text}"
-        return _loaded(array, f"tl.load({place}, mask={self.inside}, other=0)")
+        own_rows = [f"{mask}[:, None]" for mask in self._rows.own_rows() if has_rows(node)]
+        return _loaded(array, _load(place, [self.inside, *own_rows, *_within_row(self, array, node)]))

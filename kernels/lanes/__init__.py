@@ -4,6 +4,6 @@ Every target gives the same bits. The learners, `simulacrum.legal` and replay ar
 """
 
 from .language import Array, Lane, Lanes
-from .launch import Kernel, kernel, recording, running_on
+from .launch import Build, Kernel, kernel, running_in_torch, torch_calls
 
-__all__ = ["Array", "Kernel", "Lane", "Lanes", "kernel", "recording", "running_on"]
+__all__ = ["Array", "Build", "Kernel", "Lane", "Lanes", "kernel", "running_in_torch", "torch_calls"]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from simulacrum import primitives
+from simulacrum.exact.elementwise import writes_in_order
 
 from ..scope import Value
 from .language import Address, Lane, Lanes
@@ -70,7 +71,8 @@ class TorchLanes(Lanes):
 
     def store(self, address: Address, value: Any) -> None:
         flat, rows = self.flat[address.array.name], self._writing()
-        flat[self._places(address)[rows]] = value.text.view(flat.dtype).expand(len(self.rows))[rows]
+        with writes_in_order(flat):
+            flat[self._places(address)[rows]] = value.text.view(flat.dtype).expand(len(self.rows))[rows]
 
     def load_bits(self, flags: Address, count: int) -> Value:
         columns = torch.arange(count, device=self.device)

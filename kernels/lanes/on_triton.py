@@ -1,14 +1,12 @@
 """A lane kernel as Triton source."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
+from triton.compiler import CompiledKernel
 
-from ..compiling import EXACT, chosen_passes
+from .. import compiling
 from ..generate.ops import Source, TritonOps, load_source, triton_type
 from ..scope import Value
 from .language import Address, Lane, Lanes
@@ -137,16 +135,16 @@ class TritonProgram:
         source = Source()
         with source.indented(f"def rows({', '.join(['n: tl.int64', *names])}):"):
             emit(k := TritonLanes(source, block))
-        self.block, self.function = block, load_source(_HEADER + "\n".join(source.lines) + "\n")["rows"]
+        self.block = block
+        self.function = load_source(_HEADER + "\n".join(source.lines) + "\n")["rows"]
         # With one row for each thread, there is nothing to coalesce.
-        self._passes: Any = functools.partial(chosen_passes, coalesce=k.shares_rows)
-
-    def compile(self, tensors: Sequence[torch.Tensor]) -> Any:
-        with self._passes():
-            return self.function.warmup(1, *tensors, grid=(1,), **EXACT)
+        self.options = compiling.CompileOptions(coalesce=k.shares_rows)
+        self._binaries: dict[tuple[int, tuple[bool, ...]], CompiledKernel] = {}
 
     def run(self, n: int, tensors: Sequence[torch.Tensor]) -> None:
-        # NumPy is the interpreter.
-        with torch.cuda.device(tensors[0].get_device()), np.errstate(all="ignore"), self._passes():
-            self.function[(-(-n // self.block),)](n, *(x.detach() for x in tensors), **EXACT)
-        self._passes = nullcontext
+        device = tensors[0].get_device()
+        key = device, compiling.misalignment([tensor.data_ptr() for tensor in tensors])
+        with torch.cuda.device(device):
+            if key not in self._binaries:
+                self._binaries[key] = compiling.load(self.function, (n, *tensors), self.options)
+            self._binaries[key][-(-n // self.block), 1, 1](n, *tensors)

@@ -21,7 +21,7 @@ from simulacrum.runner import running_rules
 def check_invariants(backend: EagerBackend, failures_dir: str | Path | None = None) -> None:
     rules = backend.runner.rules
     for number, (name, holds) in enumerate(rules.invariants().items()):
-        with running_rules():
+        with running_rules(rules.device):
             result = holds(rules)
         if not isinstance(result, Tensor) or (result.dtype, result.shape) != (torch.bool, (backend.n,)):
             raise TypeError(f"invariant {name!r} must return bool[N]")

@@ -21,11 +21,10 @@ class EagerBackend(Backend):
     interruptible = True
     game: Game
 
-    def __init__(self, game: Game, n: int, device: torch.device, defer_errors: bool | None = None) -> None:
+    def __init__(self, game: Game, n: int, device: torch.device) -> None:
         super().__init__(game, n, device)
         self.runner = game.runner(n, device)
-        deferred = device.type != "cpu" if defer_errors is None else defer_errors
-        self.log = FaultLog(game.actions, 1, device) if deferred else None
+        self.log = FaultLog(game.actions, 1, device) if device.type == "cuda" else None
         # Called whenever the state has changed: after a reset, and after a move but before its reset.
         self.inspect: Callable[[], None] = lambda: None
 

@@ -38,11 +38,13 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
 
     def advance(step: int) -> None:
         if step == steps // 4:
-            both("at a masked reset", "reset", torch.rand(n, generator=generator) < 0.5, parts)
+            both("at a masked reset", "reset", torch.rand(n, generator=generator, device="cpu") < 0.5, parts)
         if step == steps // 2:  # Put some rows near the step counter's limit, where random play may never get.
             low, high = limits.get(Cell("t", 0), (0, 0))
-            late = (high - torch.randint(max(1, steps // 2), (n,), generator=generator)).clamp(min=low)
-            t = torch.where((torch.arange(n) % 2 == 0) & (high <= _LONGEST_SKIP), late, rules.buffers["t"])
+            late = (high - torch.randint(max(1, steps // 2), (n,), generator=generator, device="cpu")).clamp(min=low)
+            t = torch.where(
+                (torch.arange(n, device="cpu") % 2 == 0) & (high <= _LONGEST_SKIP), late, rules.buffers["t"]
+            )
             rules.write({"t": t})
             kernel.write({"t": t.to(kernel.device)})
         with _may_fail():
@@ -56,7 +58,9 @@ def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps:
     for step in range(steps):
         try:
             if not started:
-                both("at the first reset", "restart", rng.instance_seed_torch(step, torch.arange(n)), parts)
+                both(
+                    "at the first reset", "restart", rng.instance_seed_torch(step, torch.arange(n, device="cpu")), parts
+                )
             started = True
             advance(step)
         except _RulesFailed:

@@ -49,9 +49,9 @@ class Launcher(ABC):
     def raise_if_bad(self, actions: Tensor) -> None:
         """Finds what was wrong with some actions. It reads the device, so it is for the CPU."""
         game, n = self.memory.game, self.memory.n
-        view = [torch.empty((n, *spec.shape), dtype=spec.dtype) for spec in game.view if game.masked]
+        view = [torch.empty((n, *spec.shape), dtype=spec.dtype, device="cpu") for spec in game.view if game.masked]
         if view:
-            self.reset(torch.zeros(n, dtype=torch.bool), view)
+            self.reset(torch.zeros(n, dtype=torch.bool, device="cpu"), view)
         game.actions.raise_if_bad(actions, game.mask_in(view))
 
 

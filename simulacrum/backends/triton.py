@@ -1,13 +1,10 @@
 """The `triton` backend: one launch a step, with no wait for the device. Importing this imports Triton."""
 
-import functools
 import hashlib
-import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -19,7 +16,7 @@ from simulacrum.backends.memory import Memory, guarded
 from simulacrum.game import Game
 from simulacrum.kernels import compiling, design, generate, triton_parts
 
-_ALIGNMENT = 16
+_MAX_OPERATIONS_TO_COALESCE = 1200
 
 
 def hand_written_kernel(game: Game, n: int, tuning: design.Tuning | None = None) -> "TritonKernel | None":
@@ -34,18 +31,18 @@ def generated_kernel(fusion: Fusion, n: int, at_least: Limits, tuning: design.Tu
     return TritonKernel(fusion.game, made, fusion.restarts_alone)
 
 
-def interpreting() -> bool:
-    return not isinstance(triton_parts.mix, triton.JITFunction)
-
-
 class TritonKernel(Kernel):
     backend = "triton"
 
     def __init__(self, game: Game, made: design.Design, restarts_alone: bool) -> None:
         self.game, self.design, self.layout, self.restarts_alone = game, made, made.layout, restarts_alone
         self.check_rows = made.tuning.block + 5
-        self.check_steps = 4 if interpreting() else 48
+        self.check_steps = 4 if compiling.interpreting() else 48
         self.functions, self.tuning = made.functions(), made.tuning
+        # Left to itself, ptxas spills a few values of a wide kernel to keep to 128 registers.
+        self.options = compiling.CompileOptions(
+            made.tuning.warps, made.operations <= _MAX_OPERATIONS_TO_COALESCE, made.most_registers
+        )
         sizes = [2**power for power in range(12)]
         self.choices = {"block": sizes[3:], "store_run": (1, 4, 8), "warps": sizes[:4], "reset_lanes": sizes}
 
@@ -57,7 +54,7 @@ class TritonKernel(Kernel):
         return code, Path(triton_parts.__file__).read_bytes(), made.constants, made.tuning, tables
 
     def hardware(self, device: torch.device) -> str:
-        return "Triton's interpreter" if interpreting() else torch.cuda.get_device_name(device)
+        return "Triton's interpreter" if compiling.interpreting() else torch.cuda.get_device_name(device)
 
     def versions(self) -> dict[str, str]:
         return {"triton": triton.__version__, "torch": str(torch.__version__)}
@@ -80,8 +77,7 @@ class TritonKernel(Kernel):
 
     def launcher(self, n: int, device: torch.device) -> "TritonLauncher":
         launcher = TritonLauncher(self, n, device)
-        if not interpreting():
-            launcher.precompile()
+        launcher.precompile()
         return launcher
 
 
@@ -91,7 +87,6 @@ class TritonLauncher(Launcher):
         self.kernel, self.device = kernel, device
         self.memory = memory = Memory(game, made.layout, n, device, made.tables)
         self.log = FaultLog(game.actions, memory.blocks, device, made.faults)
-        self.defer_errors = device.type != "cpu"
         scratch = [guarded(array, memory.rows, device) for array in made.scratch]
         finished = torch.empty(memory.rows, dtype=torch.int16, device=device)
         tensors = [*memory.tensors.values(), *scratch, finished, self.log.records, self.log.alarm]
@@ -99,29 +94,20 @@ class TritonLauncher(Launcher):
         # Addresses spare the launcher a driver query for each pointer. The alarm is host memory, and needs one.
         self._fixed_addresses = (*map(Tensor.data_ptr, tensors[:-1]), self.log.alarm, n, *made.constants)
         self._runs: dict[tuple[Any, ...], Callable[..., None]] = {}
-        self._interpreting = interpreting()
+        self._interpreting = compiling.interpreting()
 
-    def compile(self, name: str, tensors: Sequence[Tensor]) -> Any:
-        return compiling.compile_function(self.kernel.design, self.kernel.functions[name], (*tensors, *self._fixed))
-
-    def usual_arguments(self, name: str) -> list[Tensor]:
-        game = self.kernel.game
-        dtypes = {
-            "step": [game.actions.dtype, *(spec.dtype for spec in game.outputs)],
-            "reset": [torch.bool, *(spec.dtype for spec in game.view)],
-            "refresh": [],
-        }
-        return [torch.empty(1, dtype=dtype, device=self.device) for dtype in dtypes[name]]
+    def usual_arguments(self, name: str) -> tuple[object, ...]:
+        """Arguments with the dtypes and alignment of most calls, to compile a function for."""
+        return (*self._usual_tensors(name), *self._fixed)
 
     def precompile(self) -> None:
-        """So that a first step inside a graph capture has nothing left to load."""
-        with torch.cuda.device(self.device):
-            self._prepare("step", self.usual_arguments("step"), 0)
+        """So that `make` can still fall back to torch, and a first step in a graph capture has nothing to load."""
+        with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
+            for name in self.kernel.functions:
+                self._prepare(name, self._usual_tensors(name), ())
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
-        if not self.defer_errors:
-            self.raise_if_bad(actions)
-        elif self.log.alarm_view[0]:
+        if self.log.alarm_view[0]:
             self.log.check()
         self._launch("step", (actions, *out))
 
@@ -135,26 +121,38 @@ class TritonLauncher(Launcher):
     def check(self) -> None:
         self.log.check()
 
+    def _usual_tensors(self, name: str) -> list[Tensor]:
+        game = self.kernel.game
+        dtypes = {
+            "step": [game.actions.dtype, *(spec.dtype for spec in game.outputs)],
+            "reset": [torch.bool, *(spec.dtype for spec in game.view)],
+            "refresh": [],
+        }
+        return [torch.empty(1, dtype=dtype, device=self.device) for dtype in dtypes[name]]
+
     def _launch(self, name: str, tensors: Sequence[Tensor]) -> None:
         if self._interpreting:
-            with np.errstate(all="ignore"):
-                self.kernel.functions[name][(self.memory.blocks,)](*(x.detach() for x in tensors), *self._fixed)
-            if not self.defer_errors:
-                self.log.check()
+            self._interpret(name, tensors)
         elif torch.cuda.current_device() != self.device.index:
             with torch.cuda.device(self.device):
                 self._launch(name, tensors)
         else:
             addresses = list(map(Tensor.data_ptr, tensors))
-            misaligned = functools.reduce(operator.or_, addresses, 0) % _ALIGNMENT and tuple(
-                x % _ALIGNMENT == 0 for x in addresses
-            )
+            misaligned = compiling.misalignment(addresses)
             run = self._runs.get((name, tensors[0].dtype if tensors else None, misaligned))
             self.captured = self.captured or torch.cuda.is_current_stream_capturing()
             (run or self._prepare(name, tensors, misaligned))(*addresses, *self._fixed_addresses)
 
-    def _prepare(self, name: str, tensors: Sequence[Tensor], misaligned: Any) -> Callable[..., None]:
-        """A kept launcher skips Triton's argument binding, which costs ten times the launch."""
-        run = self.compile(name, tensors)[(self.memory.blocks, 1, 1)]
-        self._runs[name, tensors[0].dtype if tensors else None, misaligned] = run
+    def _interpret(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """On the CPU, errors are raised at once, as on its other backends."""
+        on_cpu = self.device.type == "cpu"
+        if on_cpu and name == "step":
+            self.raise_if_bad(tensors[0])
+        self._prepare(name, tensors, ())(*tensors, *self._fixed)
+        if on_cpu:
+            self.log.check()
+
+    def _prepare(self, name: str, tensors: Sequence[Tensor], misaligned: tuple[bool, ...]) -> Callable[..., None]:
+        binary = compiling.load(self.kernel.functions[name], (*tensors, *self._fixed), self.kernel.options)
+        run = self._runs[name, tensors[0].dtype if tensors else None, misaligned] = binary[self.memory.blocks, 1, 1]
         return run

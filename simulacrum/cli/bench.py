@@ -36,6 +36,7 @@ def bench(
     from rich.table import Table
 
     from simulacrum import FusionError, make, timing
+    from simulacrum.errors import KernelUnavailable
     from simulacrum.factory import available_backends
 
     place = chosen_device(device)
@@ -50,7 +51,7 @@ def bench(
             started = time.perf_counter()
             try:
                 made = make(env, n, device=place, backend=name, **options)
-            except FusionError as error:
+            except (FusionError, KernelUnavailable) as error:
                 if backend:
                     raise
                 typer.echo(f"{name} left out: {error}", err=True)

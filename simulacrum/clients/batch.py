@@ -206,7 +206,7 @@ class Batch:
         if len(seed) != self.n:
             raise ValueError(f"a list of seeds must have one for each of the {self.n} rows, got {len(seed)}")
         words = np.array([0 if one is None else _word(one) for one in seed], np.uint64).view(np.int64)
-        seeds = rng.instance_seed_torch(torch.from_numpy(words), torch.tensor(0))  # type: ignore[arg-type]
+        seeds = rng.instance_seed_torch(torch.from_numpy(words), torch.tensor(0, device="cpu"))  # type: ignore[arg-type]
         return seeds, np.array([one is not None for one in seed])
 
     def _harmless(self, rows: np.ndarray) -> np.ndarray:

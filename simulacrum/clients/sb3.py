@@ -110,7 +110,7 @@ class SB3VecEnv(VecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         """Only tunables can be set: all else is compiled in."""
-        game, mask = self.core.interface, torch.zeros(self.num_envs, dtype=torch.bool)
+        game, mask = self.core.interface, torch.zeros(self.num_envs, dtype=torch.bool, device="cpu")
         if attr_name not in (tunables := [*game.shared, *sorted(game.row_tunables)]):
             raise AttributeError(f"{game.name} has no tunable {attr_name!r}; it has: {', '.join(tunables) or 'none'}")
         mask[self._rows(indices)] = True

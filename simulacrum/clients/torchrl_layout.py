@@ -110,7 +110,7 @@ class Layout:
         elif self._single_choice:
             spec = data.Categorical(int(sizes.max()), shape, self.device)
         else:
-            spec = data.MultiCategorical(torch.tensor(sizes), shape, self.device, remove_singleton=False)
+            spec = data.MultiCategorical(torch.tensor(sizes, device="cpu"), shape, self.device, remove_singleton=False)
         return self._composite(self._in_group({"action": spec}))
 
     def reward_spec(self) -> Any:
@@ -130,7 +130,9 @@ class Layout:
         if isinstance(space, spaces.Discrete) and not space.start:
             return data.Categorical(int(space.n), shape, self.device, spec.dtype)
         if isinstance(space, spaces.Box) and (space.bounded_below.any() or space.bounded_above.any()):
-            low, high = (torch.tensor(x).to(self.device, spec.dtype).expand(shape) for x in (space.low, space.high))
+            low, high = (
+                torch.tensor(x, device="cpu").to(self.device, spec.dtype).expand(shape) for x in (space.low, space.high)
+            )
             return data.Bounded(low, high, shape, self.device, spec.dtype)
         return data.Unbounded(shape, self.device, spec.dtype)
 

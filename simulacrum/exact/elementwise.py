@@ -9,6 +9,7 @@ from torch import Tensor
 
 from simulacrum import math, primitives
 from simulacrum.exact.mode import MEANINGS, means
+from simulacrum.torch_internals import assert_on_device
 
 
 def _any_float(*values: Any) -> bool:
@@ -55,7 +56,7 @@ def _dividing(function: Callable[..., Tensor]) -> Callable[..., Any]:
         if _any_float(x, other):
             return function(x, other)
         if isinstance(other, Tensor) and other.is_cuda:  # CUDA would return an arbitrary number.
-            torch._assert_async(other.ne(0).all(), "integer division by zero")
+            assert_on_device(other.ne(0).all(), "integer division by zero")
         return NotImplemented
 
     return meaning
@@ -146,7 +147,7 @@ means("copy")(lambda x, source, non_blocking=False: _cast(source, x.dtype))
 
 
 @contextmanager
-def _writes_in_order(x: Tensor) -> Iterator[None]:
+def writes_in_order(x: Tensor) -> Iterator[None]:
     """With several threads, the CPU lets any of the writes to one element win. On CUDA the cure needs a sync."""
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(before or int(x.is_cpu))
@@ -161,14 +162,14 @@ def _set_item(x: Tensor, index: Any, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return NotImplemented
     cast = _cast(value, x.dtype)
-    with _writes_in_order(x):
+    with writes_in_order(x):
         x[index] = value if cast is NotImplemented else cast
     return None
 
 
 @means("index_put_")
 def _index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
-    with _writes_in_order(x):
+    with writes_in_order(x):
         return x.index_put_(indices, values, accumulate)
 
 

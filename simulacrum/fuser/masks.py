@@ -37,8 +37,8 @@ def check_masked_reset(game: Game, step: Routine, unchosen: Routine) -> None:
 
 def _try_it(game: Game) -> None:
     runner, generator = game.runner(_ROWS), torch.Generator().manual_seed(0)
-    runner.bind({"seeds": rng.instance_seed_torch(0, torch.arange(_ROWS))})
-    runner.start(torch.ones(_ROWS, dtype=torch.bool))
+    runner.bind({"seeds": rng.instance_seed_torch(0, torch.arange(_ROWS, device="cpu"))})
+    runner.start(torch.ones(_ROWS, dtype=torch.bool, device="cpu"))
 
     def after_reset(state: dict[str, torch.Tensor], mask: torch.Tensor) -> dict[str, torch.Tensor]:
         runner.bind({name: tensor.clone() for name, tensor in state.items()})
@@ -49,7 +49,9 @@ def _try_it(game: Game) -> None:
     for _ in range(_STEPS):
         runner.bind({name: tensor.clone() for name, tensor in state.items()})
         transition = runner.play(game.actions.sample(_ROWS, generator, runner.legal_mask()))
-        mask = transition.terminated | transition.truncated | (torch.rand(_ROWS, generator=generator) < 0.25)
+        mask = (
+            transition.terminated | transition.truncated | (torch.rand(_ROWS, generator=generator, device="cpu") < 0.25)
+        )
         before = runner.state()
         everywhere, state = after_reset(before, torch.ones_like(mask)), after_reset(before, mask)
         for name, tensor in state.items():

@@ -20,7 +20,8 @@ _OURS, _GAMES = f"{_PACKAGE}{os.sep}", f"{_PACKAGE / 'envs'}{os.sep}"
 
 
 def is_library(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_LIBRARIES)
+    """Torch and NumPy, and any mode that torch calls on the way from the rules to us."""
+    return frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_code.co_name == "__torch_function__"
 
 
 def is_ours(frame: FrameType) -> bool:

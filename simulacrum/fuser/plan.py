@@ -87,7 +87,9 @@ class Plan:
         return banks | {array.name: array.dtype for array in arrays}
 
     def table_tensors(self) -> dict[str, torch.Tensor]:
-        return {array.name: torch.tensor(table.values).to(array.dtype) for table, array in self.tables.items()}
+        return {
+            array.name: torch.tensor(table.values, device="cpu").to(array.dtype) for table, array in self.tables.items()
+        }
 
     def array_of(self, node: Node) -> Array:
         if node.op in ("temp", "element"):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from simulacrum.fuser import origins
 from simulacrum.fuser.shadows import Shadows
+from simulacrum.torch_internals import version_counter
 
 _DEPTH = 4
 _LARGE = 2**16
@@ -46,7 +47,7 @@ def _summary(value: Any, shadows: Shadows, depth: int) -> Any:
         if shadows.is_traced(value):
             return "traced"  # Any later use of it is caught by the tape.
         if value.numel() > _LARGE or value.dtype == torch.bfloat16 or not value.is_cpu:
-            return value.data_ptr(), 0 if value.is_inference() else value._version
+            return value.data_ptr(), version_counter(value)
         value = value.detach().numpy()
     if isinstance(value, np.ndarray):
         return hashlib.sha256(value.tobytes()).digest()

@@ -89,7 +89,7 @@ class Shadows:
         if not isinstance(value, Tensor):
             assert dtype is not None
             widest = torch.float64 if isinstance(value, float) else None
-            return self.tape.const(torch.tensor(value, dtype=widest).to(dtype).numpy(), kind_of(dtype))
+            return self.tape.const(torch.tensor(value, dtype=widest, device="cpu").to(dtype).numpy(), kind_of(dtype))
         kind = kind_of(value.dtype)
         if self.is_traced(value):
             cells = Cells(self.tape, self._window(value).copy(), kind)
@@ -112,7 +112,7 @@ class Shadows:
         return tensor
 
     def tensor(self, cells: Cells, dtype: torch.dtype) -> Tensor:
-        return self.write(torch.ones(cells.shape, dtype=dtype), cells)
+        return self.write(torch.ones(cells.shape, dtype=dtype, device="cpu"), cells)
 
     def fault(self, happened: Cells, error: type[Exception], what: str, selection: Cells | None) -> None:
         """Note a condition under which eager torch would raise."""

@@ -133,10 +133,10 @@ def _check_constants_by_row(game: Game, one: "_Probe", other: "_Probe") -> None:
         return
     runner = game.runner(game.num_envs)
     if not all(hasattr(runner.rules, name) for name in by_row):
-        runner.start(torch.ones(game.num_envs, dtype=torch.bool))
+        runner.start(torch.ones(game.num_envs, dtype=torch.bool, device="cpu"))
     for name in by_row:
         rows = getattr(runner.rules, name).reshape(game.num_envs, -1)
-        if differing(rows, rows[:1]).any() and (rows != torch.arange(game.num_envs)[:, None]).any():
+        if differing(rows, rows[:1]).any() and (rows != torch.arange(game.num_envs, device="cpu")[:, None]).any():
             raise _uneven_rows(origins.line_that_changes(game.rules, name))
 
 
@@ -246,7 +246,7 @@ class _Probe:
 
     def partial_reset(self) -> Recording:
         """What a reset does to a row outside its mask."""
-        mask = torch.tensor([True] * (self.n - 1) + [False])
+        mask = torch.tensor([True] * (self.n - 1) + [False], device="cpu")
         self._run("reset", list(self.game.fields), lambda: self.runner.start(mask))
         state = {name: self.shadows.read(getattr(self.runner.rules, name)).handles for name in self.game.fields}
         return Recording({name: handles[-1].reshape(-1) // TAGS for name, handles in state.items()}, [], [], [])
@@ -259,7 +259,7 @@ class _Probe:
         return {name: tensor for name, tensor in tensors.items() if self.shadows.find(tensor) is None}
 
     def _start(self) -> list[Tensor]:
-        self.runner.start(torch.ones(self.n, dtype=torch.bool))
+        self.runner.start(torch.ones(self.n, dtype=torch.bool, device="cpu"))
         return []
 
     def _play(self) -> list[Tensor]:
@@ -272,7 +272,7 @@ class _Probe:
 
     def _input(self, op: str, name: str | None, shape: Sequence[int], dtype: torch.dtype, rows: int | None) -> Tensor:
         if 0 in shape:
-            return torch.empty((*([] if rows is None else [rows]), *shape), dtype=dtype)
+            return torch.empty((*([] if rows is None else [rows]), *shape), dtype=dtype, device="cpu")
         return self.shadows.tensor(self.tape.input(op, kind_of(dtype), name, shape, rows), dtype)
 
     def _run(self, phase: str, fields: Sequence[str], hook: Callable[[], Any]) -> Any:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulacrum.fuser import aten, folds, origins  # noqa: F401
 from simulacrum.fuser.aten import OPERATORS, Call
@@ -17,6 +16,7 @@ from simulacrum.fuser.ir import COMPARISONS
 from simulacrum.fuser.origins import branching, current_line, refusal
 from simulacrum.fuser.shadows import Shadows, cast, kind_of
 from simulacrum.fuser.tape import TAGS, Cells
+from simulacrum.torch_internals import DispatchMode, writes_first_argument
 
 # These only move elements about, so running them on the handles says where each one goes.
 _MOVES = (
@@ -58,12 +58,12 @@ class HostReads(TorchFunctionMode):
     @staticmethod
     def _asked_by_rules() -> bool:
         frame = sys._getframe(1)
-        while frame.f_back and (frame.f_code.co_name == "__torch_function__" or origins.is_library(frame)):
+        while frame.f_back and origins.is_library(frame):
             frame = frame.f_back
         return not origins.is_ours(frame)
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(DispatchMode):
     def __init__(self, shadows: Shadows, n: int, other_lengths: set[int] | None) -> None:
         """`torch.arange(n)` counts as the rows' numbers, unless lengths are still being noted."""
         super().__init__()
@@ -72,15 +72,11 @@ class Tracer(TorchDispatchMode):
         self.other_lengths = other_lengths
         self.may_draw = False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operation imports all of torch.compile, which takes seconds.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         shadows = self.shadows
         name = func.overloadpacket.__name__
-        in_place = bool(args) and func._schema.arguments[0].is_write
+        in_place = bool(args) and writes_first_argument(func)
         name = name.removesuffix("_") if in_place and not name.startswith("__") else name
         call = Call(name if func.namespace == "aten" else f"{func.namespace}.{name}", shadows, None)
         inputs = list(_tensors([*args, *kwargs.values()]))

@@ -2,8 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 import torch
+
+from simulacrum import cuda_graphs
+from simulacrum.kernels import lanes
 
 Call = Callable[[], object]
 
@@ -13,36 +19,58 @@ def run(calls: Sequence[Call]) -> None:
         call()
 
 
-class Replayed:
-    """On a GPU the first call runs as it is, which compiles and allocates. The second records a CUDA graph."""
+@dataclass(frozen=True)
+class Uncaptured:
+    """A call that is left out of CUDA graphs, and runs between them."""
 
-    def __init__(self, calls: Sequence[Call], device: torch.device, recordable: bool = True) -> None:
+    call: Call
+
+    def __call__(self) -> object:
+        return self.call()
+
+
+class Replayed:
+    """On a GPU the first call runs as it is, which compiles and allocates. The second captures CUDA graphs."""
+
+    def __init__(self, calls: Sequence[Call], device: torch.device, capturable: bool = True) -> None:
         self.calls, self.device = calls, device
-        self.graph: torch.cuda.CUDAGraph | None = None
-        self._recordable, self.warm = recordable and device.type == "cuda", False
+        self.capturable = capturable and device.type == "cuda"
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self._warm = False
+        self._replays: list[Call] = []
 
     def __call__(self) -> None:
-        if not self._recordable:
+        if self.device.type != "cuda":
             run(self.calls)
             return
-        with torch.cuda.device(self.device):
-            if not self.warm:
+        with torch.cuda.device(self.device), _tensor_cores():
+            if not self.capturable:
+                run(self.calls)
+            elif not self._warm:
                 self._warm_up()
-                return
-            if self.graph is None:
-                self.graph = torch.cuda.CUDAGraph()
-                # NCCL's watchdog polls from another thread, which a global capture would take for an error.
-                with torch.cuda.graph(self.graph, capture_error_mode="thread_local"), _tensor_cores():
-                    run(self.calls)
-            self.graph.replay()
+            else:
+                if not self._replays:
+                    self._capture()
+                run(self._replays)
 
     def _warm_up(self) -> None:
         ours, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        torch_calls = lanes.torch_calls()
         side.wait_stream(ours)
-        with torch.cuda.stream(side), _tensor_cores():
+        with torch.cuda.stream(side):
             run(self.calls)
         ours.wait_stream(side)
-        self.warm = True
+        self._warm = True
+        if lanes.torch_calls() > torch_calls:  # A kernel fell back to torch, which waits for the GPU.
+            self.capturable = False
+
+    def _capture(self) -> None:
+        """One graph for each stretch between uncaptured calls."""
+        groups = groupby(self.calls, lambda call: isinstance(call, Uncaptured))
+        stretches = [(uncaptured, partial(run, list(calls))) for uncaptured, calls in groups]
+        self.graphs = cuda_graphs.capture([work for uncaptured, work in stretches if not uncaptured], self.device)
+        graphs = iter(self.graphs)
+        self._replays = [work if uncaptured else next(graphs).replay for uncaptured, work in stretches]
 
 
 @contextmanager

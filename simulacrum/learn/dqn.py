@@ -226,7 +226,7 @@ class DQN(Learner):
 
     def own_state(self) -> dict[str, Tensor]:
         header, tensors = self.agent.state()
-        return {"agent": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8), **tensors}
+        return {"agent": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu"), **tensors}
 
     def load_own(self, state: Mapping[str, Tensor]) -> None:
         self.agent.restore(json.loads(bytes(state["agent"].tolist())), state)

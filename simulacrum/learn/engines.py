@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from simulacrum.kernels import mlp, simd, training
+from simulacrum.errors import KernelUnavailable
+from simulacrum.kernels import availability, mlp, simd, training
 from simulacrum.learn.calls import Call
 from simulacrum.learn.networks import MLP
 
@@ -32,7 +33,10 @@ def engine_for(network: nn.Module) -> Engine:
     if isinstance(network, MLP) and next(network.parameters()).is_cpu:
         inputs, *layers = network.sizes
         if inputs <= mlp.WIDEST_INPUT and max(layers[:-1]) <= mlp.WIDEST_LAYER and layers[-1] <= mlp.WIDEST_INPUT:
-            return Native(network)
+            try:
+                return Native(network)
+            except KernelUnavailable as error:
+                availability.warn_of_fallback(str(error))
     return Autograd(network)
 
 
@@ -70,14 +74,17 @@ def _flat_gradient(result: Tensor, slopes: Tensor, parameters: list[nn.Parameter
 
 class Native(Engine):
     def __init__(self, network: MLP) -> None:
+        if obstacle := availability.why_no_cpu_kernels():
+            raise KernelUnavailable(obstacle)
         self.network, self.machine = network, simd.Machine.host()
+        self._functions = {name: mlp.compiled(network.sizes, self.machine, name) for name in mlp.POINTERS}
         self.shape = mlp.Shape(network.sizes, self.machine)
         self.sources = self.shape.sources()
-        self.packed = torch.empty(self.shape.packed_size, dtype=torch.float32)
+        self.packed = torch.empty(self.shape.packed_size, dtype=torch.float32, device="cpu")
         self.joined = self.packed.new_empty(int(self.sources.max()) + 1)
         self._pack = training.pack_weights.bind(len(self.packed), self.packed, self.sources, self.joined)
         self._parameters = list(network.parameters())
-        self._counting = torch.arange(0)
+        self._counting = torch.arange(0, device="cpu")
         self._scratch: dict[tuple[int, ...], Tensor] = {}
         self.refresh()
 
@@ -97,7 +104,7 @@ class Native(Engine):
         tiles = -(-n // mlp.TILE)
         parts = min(64, max(2, 1 << (n // 1024).bit_length()), tiles)
         kept, partial = self._kept(tiles * shape.kept_size), self._kept(parts, shape.gradient_size)
-        span = torch.tensor([n, -(-tiles // parts) * mlp.TILE])
+        span = torch.tensor([n, -(-tiles // parts) * mlp.TILE], device="cpu")
         dense = gradient if self.network.embedding is None else torch.empty_like(self.joined)
         sum_parts = self._bind("backward", parts, 2 * n // parts, kept, slopes, span, partial)
         unpack = training.unpack_gradient.bind(shape.gradient_size, partial, self.sources, dense, parts=parts)
@@ -115,12 +122,11 @@ class Native(Engine):
     def _bind(self, name: str, items: int, passes: int, *tensors: Tensor) -> Call:
         """Each item is so many passes of one row through the network."""
         assert all(x.is_contiguous() for x in tensors)
-        compiled = mlp.compiled(self.network.sizes, self.machine, name)
-        return compiled.bind(items, self.packed, *tensors, operations=passes * self.shape.operations // 2)
+        return self._functions[name].bind(items, self.packed, *tensors, operations=passes * self.shape.operations // 2)
 
     def _or_all(self, rows: Tensor | None, n: int) -> Tensor:
         if rows is None and len(self._counting) < n:
-            self._counting = torch.arange(n)
+            self._counting = torch.arange(n, device="cpu")
         return self._counting if rows is None else rows
 
     def _kept(self, *shape: int) -> Tensor:

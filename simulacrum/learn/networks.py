@@ -29,7 +29,9 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.sizes = tuple(sizes)
-        self.embedding = nn.Parameter(torch.randn(tasks, task_size, generator=generator)) if tasks else None
+        self.embedding = (
+            nn.Parameter(torch.randn(tasks, task_size, generator=generator, device="cpu")) if tasks else None
+        )
         shapes = list(pairwise([sizes[0] - tasks + task_size * bool(tasks), *sizes[1:]]))
         gains = [math.sqrt(2)] * (len(shapes) - 1) + [gain]
         self.layers = nn.ModuleList(

@@ -103,7 +103,7 @@ class PPO(Learner):
             rescale += self.policy.scaler.observer(seen, groups[0].envs, config.horizon, self.key, world, task.sharing)
         self.refresh = [engine.refresh for group in groups for engine in (group.actor.engine, group.engine)]
         self.warm_up = [*collect, *rescale]
-        self.collect = Replayed(collect, device, recordable=env.backend == "triton" and not fixed and not task.envs)
+        self.collect = Replayed(collect, device, capturable=env.backend == "triton" and not fixed and not task.envs)
         # The scalers move last, so that the update sees the inputs that the rollout saw.
         self.update = Replayed([*self._updating(groups), *rescale], device)
 

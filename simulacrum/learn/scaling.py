@@ -25,9 +25,9 @@ class Scaler(nn.Module):
         super().__init__()
         self.centred, self.remember = centred, remember
         shape = max(1, envs), width
-        self.register_buffer("totals", torch.zeros((3, *shape), dtype=torch.float64))
-        self.register_buffer("centre", torch.zeros(shape, dtype=torch.float32))
-        self.register_buffer("scale", torch.ones(shape, dtype=torch.float32))
+        self.register_buffer("totals", torch.zeros((3, *shape), dtype=torch.float64, device="cpu"))
+        self.register_buffer("centre", torch.zeros(shape, dtype=torch.float32, device="cpu"))
+        self.register_buffer("scale", torch.ones(shape, dtype=torch.float32, device="cpu"))
 
     def observer(
         self,

@@ -54,11 +54,15 @@ class Task:
         if spec.continuous:
             layout, lowest, scales = (
                 policy.Layout(reals=len(low)),
-                torch.zeros(1, dtype=torch.int64),
+                torch.zeros(1, dtype=torch.int64, device="cpu"),
                 scales_of(low, high)[None],
             )
         else:
-            layout, lowest, scales = policy.Layout(tuple(spec.sizes[: len(low)])), low, torch.zeros(1, 3, 1)
+            layout, lowest, scales = (
+                policy.Layout(tuple(spec.sizes[: len(low)])),
+                low,
+                torch.zeros(1, 3, 1, device="cpu"),
+            )
         if not 0 < layout.width <= WIDEST_HEAD or min(layout.choices, default=1) < 1:
             raise ValueError(f"{spec.space} has too many choices for a policy, which can weigh {WIDEST_HEAD:,}")
         members = game.adapters
@@ -116,11 +120,11 @@ def _marks(space: Space, agents: int, widest: int) -> Tensor:
         ):
             if high - low <= widest and low % 1 == high % 1 == 0:
                 marks += [(column, value) for value in range(int(low) + 1, int(high))]
-    return torch.tensor(marks, dtype=torch.int64).view(-1, 2)
+    return torch.tensor(marks, dtype=torch.int64, device="cpu").view(-1, 2)
 
 
 def _scales_in_token(adapter: Any) -> Tensor:
-    spec, scales = adapter.actions, torch.zeros(3, adapter.sizes.action, dtype=torch.float64)
+    spec, scales = adapter.actions, torch.zeros(3, adapter.sizes.action, dtype=torch.float64, device="cpu")
     if spec.continuous:
         scales[:, : spec.low.numel()] = scales_of(spec.low.flatten(), spec.high.flatten(), adapter.scale)
     return scales

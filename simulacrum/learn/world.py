@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from simulacrum.learn.calls import Call
+from simulacrum.learn.calls import Call, Uncaptured
 
 PATIENCE_SECONDS = 120
 _MOST_RANKS_TO_EXCHANGE = 4  # Between two processes, gloo's all_reduce took three times as long as one exchange.
@@ -37,15 +37,18 @@ class World:
 
     def summing(self, tensor: Tensor) -> list[Call]:
         """The calls that add a tensor up over the ranks, in place."""
+        if self.size == 1:
+            return []
         if not tensor.is_cpu or self.size > _MOST_RANKS_TO_EXCHANGE:
-            return [lambda: self._together(dist.all_reduce, tensor)] * (self.size > 1)
+            # Torch's watchdog does not time a collective in a CUDA graph, so it would wait for a lost rank for ever.
+            return [Uncaptured(lambda: self._together(dist.all_reduce, tensor))]
         sent, received = tensor.new_empty((2, self.size, *tensor.shape))
 
         def exchange() -> None:
             self._together(dist.all_to_all_single, received, sent.copy_(tensor))
             torch.sum(received, 0, out=tensor)
 
-        return [exchange] * (self.size > 1)
+        return [exchange]
 
     def sum(self, tensor: Tensor) -> Tensor:
         for call in self.summing(tensor):

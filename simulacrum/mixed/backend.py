@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum import rng
+from simulacrum import cuda_graphs, rng
 from simulacrum.backends.base import Backend
 from simulacrum.errors import BadAction
 from simulacrum.guide import Guide
@@ -31,6 +31,7 @@ class MixedBackend(Backend):
         super().__init__(game, len(ids), ids.device)
         self.name = "+".join(dict.fromkeys(backend.name for backend in backends))
         self.first_ids, self.next_ids, self.switching = ids, torch.full_like(ids, _STAYS), False
+        self._captured = False  # Whether a CUDA graph has recorded a step, and so depends on the members' memory.
         self._seat(ids, backends)
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
@@ -47,11 +48,14 @@ class MixedBackend(Backend):
         self._show(view)
 
     def check_reset(self, seeds: Tensor | None, mask: Tensor | None) -> None:
+        if seeds is not None and mask is None:
+            self._check_rows_may_move(self.first_ids, self.ids)
         for member in self.active:
             member.backend.check_reset(*(None if x is None else x[member.rows] for x in (seeds, mask)))
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         *view, reward, terminated, truncated, played_in, final_obs = out
+        self._captured = self._captured or cuda_graphs.is_capturing(self.device)
         for member in self.active:
             member.take_actions(actions)
         if actions.is_cpu:
@@ -65,6 +69,7 @@ class MixedBackend(Backend):
         self._show(view)
 
     def schedule(self, rows: Tensor, ids: Tensor) -> None:
+        self._check_rows_may_move(ids, self.ids[rows])
         self.next_ids[rows] = torch.where(ids == self.ids[rows], _STAYS, ids)
         self.switching = bool((self.next_ids != _STAYS).any())
 
@@ -79,16 +84,35 @@ class MixedBackend(Backend):
         return {name: state[name] for name in names}
 
     def write(self, state: Mapping[str, Tensor]) -> None:
-        state = self.read_all() | dict(state)
+        before = self.read_all()
+        state = before | dict(state)
         ids, next_ids = state["env_id"], state["next_env_id"]
         if ((ids < 0) | (next_ids < _STAYS) | (torch.maximum(ids, next_ids) >= len(self.members))).any():
             raise ValueError(f"an env id must be from 0 to {len(self.members) - 1}")
-        self._seat(ids.clone())
+        self._check_rows_may_move(ids, self.ids)
+        self._check_rows_may_move(torch.where(next_ids == _STAYS, ids, next_ids), self.ids)
+        try:
+            self._write_members(state)
+        except ValueError:  # A member refused its part, perhaps after others took theirs.
+            self._write_members(before)
+            raise
+
+    def _write_members(self, state: Mapping[str, Tensor]) -> None:
+        ids, next_ids = state["env_id"], state["next_env_id"]
+        if not torch.equal(ids, self.ids):
+            self._seat(ids.clone())
         self.schedule(torch.arange(self.n, device=self.device), torch.where(next_ids == _STAYS, ids, next_ids))
         for member in self.members:
             own = {name: state[_field(member, name)][member.rows] for name in member.game.fields if member.n}
             member.backend.write(own | {name: state[_field(member, name)] for name in member.game.shared})
         self.reset(torch.zeros_like(ids, dtype=torch.bool), self.empty_view())
+
+    def _check_rows_may_move(self, new_ids: Tensor, ids: Tensor) -> None:
+        if self._captured and (new_ids != ids).any():
+            raise ValueError(
+                "this would move rows of a mixed batch to another env, but a CUDA graph holds them where they are. "
+                "Nothing was changed. Move them before capturing, or make a new batch"
+            )
 
     def check(self) -> None:
         for member in self.members:
@@ -158,7 +182,7 @@ class _MixedGuide(Guide):
 
     def describe(self, action: Any, row: int) -> str:
         member, place = self._find(row)
-        return member.guide.describe(member.adapter.action(torch.tensor([action]))[0].tolist(), place)
+        return member.guide.describe(member.adapter.action(torch.tensor([action], device="cpu"))[0].tolist(), place)
 
     def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
         member, place = self._find(row)

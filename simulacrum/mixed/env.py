@@ -76,7 +76,7 @@ def mix(
                 f"a mixed batch takes each env's keywords as a dict, under its name ({', '.join(names)}); got {name!r}"
             )
     check_room(8 * n * whole_number(sizes.observation, "the observation size", 1), device, f"num_envs = {n:,}")
-    ids = (torch.arange(n) + first_row) % len(names)
+    ids = (torch.arange(n, device="cpu") + first_row) % len(names)
     members, adapters = [], []
     for at, (name, env) in enumerate(named):
         members.append(member := make(env, max(1, int((ids == at).sum())), **params.get(name, {})))

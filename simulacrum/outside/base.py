@@ -51,7 +51,7 @@ class OutsideBackend(Backend):
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         self.write({"seeds": seeds, "episodes": torch.full_like(seeds, -1)})
-        self.reset(torch.ones(self.n, dtype=torch.bool), view)
+        self.reset(torch.ones(self.n, dtype=torch.bool, device="cpu"), view)
 
     def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         rows = mask.numpy(force=True).copy()
@@ -113,7 +113,9 @@ class OutsideBackend(Backend):
             good = ((values >= self._low) & (values <= self._high)).all()
             good = good and (mask is None or mask[self._rows, values].all())
         if not good:
-            self.game.actions.raise_if_bad(torch.tensor(values), None if mask is None else torch.tensor(mask))
+            self.game.actions.raise_if_bad(
+                torch.tensor(values, device="cpu"), None if mask is None else torch.tensor(mask, device="cpu")
+            )
         return values.clip(self._low, self._high) if self._continuous else values
 
     def _check_open(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum import archive, rng
-from simulacrum.compare import each
+from simulacrum import archive, cuda_graphs, rng
+from simulacrum.compare import as_tensor, each
 from simulacrum.devices import check_room, resolve_device
 from simulacrum.dynamo import uncompiled
 from simulacrum.interface import Spec
@@ -73,6 +73,7 @@ class ReplayBuffer:
             "normalize": normalize,
         }
         self._capacity, self._device = self._settings["capacity"], resolve_device(device)
+        self._on_gpu = self._device.type == "cuda"
         self._linked, self._streamed = n_step > 1, n_step > 1 or frame_stack
         check_room(
             self._capacity * (6 + 8 * self._linked + 12 * prioritized), self._device, f"a capacity of {capacity:,}"
@@ -122,6 +123,8 @@ class ReplayBuffer:
         Other keywords are stored too; over n steps, those named `next_...` come from the last. Row i follows row i of
         the batch before, unless `streams` numbers the rows, below the capacity. A refused batch changes nothing.
         """
+        if self._on_gpu:
+            self._refuse_capture("add")
         given = [reward, terminated, truncated, obs, next_obs, action]
         try:
             usual = self._usual == [(x.shape, x.dtype, x.is_contiguous(), x.is_cpu or x.device) for x in given]
@@ -173,6 +176,8 @@ class ReplayBuffer:
         n = n if type(n) is int and n > 0 else whole_number(n, "the number of samples", 1)
         if not self._added:
             raise ValueError("the replay buffer is empty: add transitions before sampling")
+        if self._on_gpu:
+            self._refuse_capture("sample")
         results = self._fresh(n)
         self._count(replay.DRAWS, self._draws)
         self._draws += n
@@ -196,7 +201,9 @@ class ReplayBuffer:
         """Report sampled transitions' errors, of either sign. Without `check`, a GPU is not waited for."""
         if not self._priorities:
             raise ValueError("this buffer draws uniformly: make it with prioritized=True")
-        errors = torch.as_tensor(errors).detach().to(self._device)
+        if self._on_gpu:
+            self._refuse_capture("update_priorities")
+        errors = as_tensor(errors).detach().to(self._device)
         slots = row_numbers(indices, len(self), self._device) if check else indices
         if errors.shape != slots.shape:
             raise ValueError(
@@ -262,6 +269,13 @@ class ReplayBuffer:
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer: {len(self):,} of {self._capacity:,} on {self._device}>"
+
+    def _refuse_capture(self, call: str) -> None:
+        if cuda_graphs.is_capturing(self._device):
+            raise RuntimeError(
+                f"ReplayBuffer.{call} cannot be captured in a CUDA graph: the buffer counts on the host, so every "
+                "replay would repeat this very call. Call it between replays"
+            )
 
     def _checked(self, fields: dict[str, Any], streams: Any) -> tuple[list[Tensor], Tensor | None]:
         flat = flattened(fields, self._device)

@@ -26,7 +26,9 @@ class FrameStore:
         self.latest, self.floors = counters.new_empty((0, self.stack)), counters.new_zeros(capacity)
         self.record, self.room = counters.new_zeros(3), counters.new_tensor([len(self.pool), 0, 0])
         # On a GPU the host sees a copy of the record, which may be some adds behind.
-        self._report = self.record if device.type == "cpu" else torch.zeros(3, dtype=torch.int64, pin_memory=True)
+        self._report = (
+            self.record if device.type == "cpu" else torch.zeros(3, dtype=torch.int64, pin_memory=True, device="cpu")
+        )
         self._seen, self._adds = self._report.numpy(), 0
         self._adders: dict[tuple[int, bool], Callable[..., tuple[Tensor, Tensor]]] = {}
 

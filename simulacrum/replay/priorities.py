@@ -30,12 +30,24 @@ class Priorities:
             call()
 
     def update(self, slots: Tensor, errors: Tensor) -> None:
+        """Where a slot repeats, its last error counts."""
         kept, calls = self._planned("update", len(slots))
-        replay.set_masses(
-            len(slots), torch.clamp(slots, 0, self.capacity - 1, out=kept), errors, self.masses, alpha=self.alpha
-        )
+        slots = torch.clamp(slots, 0, self.capacity - 1, out=kept)
+        if not slots.is_cpu:
+            errors = errors[self._last_occurrences(slots)]
+        replay.set_masses(len(slots), slots, errors, self.masses, alpha=self.alpha)
         for call in calls:
             call()
+
+    def _last_occurrences(self, slots: Tensor) -> Tensor:
+        """For each entry, the position of the last one with the same slot.
+
+        A CPU writes in order, so the last wins. A GPU writes in any order, so all repeats must write that one's mass.
+        The slots' masses serve as scratch, since they are about to be replaced.
+        """
+        positions = torch.arange(len(slots), dtype=self.masses.dtype, device=slots.device)
+        self.masses.scatter_reduce_(0, slots, positions, "amax", include_self=False)
+        return self.masses[slots].long()
 
     def draw(self, beta: float, slots: Tensor, weights: Tensor) -> None:
         self._set_beta(0, beta)

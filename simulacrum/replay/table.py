@@ -30,7 +30,7 @@ def flattened(fields: Mapping[str, Any], device: torch.device) -> dict[str, Tens
                 tensor = (
                     part
                     if isinstance(part, Tensor)
-                    else torch.tensor(part.copy() if hasattr(part, "strides") else part)
+                    else torch.tensor(part.copy() if hasattr(part, "strides") else part, device="cpu")
                 ).detach()
             except (TypeError, ValueError, RuntimeError) as error:
                 found = getattr(part, "dtype", type(part).__name__)

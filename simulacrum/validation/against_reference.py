@@ -111,4 +111,6 @@ def _difference(name: str, got: torch.Tensor, value: Any) -> Difference | None:
         ours, theirs = ours.astype(common), theirs.astype(common)
     if (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes()):
         return None
-    return first_difference([name], [torch.tensor(ours[None])], [torch.tensor(theirs[None])])
+    return first_difference(
+        [name], [torch.tensor(ours[None], device="cpu")], [torch.tensor(theirs[None], device="cpu")]
+    )

@@ -16,7 +16,7 @@ from simulacrum.compare import first_difference
 from simulacrum.devices import check_room, resolve_device
 from simulacrum.env import Env
 from simulacrum.errors import FusionError, HiddenState, InvariantViolation, KernelMismatch, RowsInteract
-from simulacrum.factory import available_backends, check_memory, describe, make
+from simulacrum.factory import available_backends, check_memory, describe, make, why_unavailable
 from simulacrum.game import CPU
 from simulacrum.hook_rules import stateless
 from simulacrum.settings import whole_number
@@ -108,10 +108,10 @@ class _Validation:
             self.fusion, self.refusal = None, error
             self.report.notes.append(f"no kernel and no injected states, since the rules do not fuse: {error}")
 
-        devices = [CPU, *([resolve_device("cuda")] if torch.cuda.is_available() else [])]
+        self.devices = [CPU, *([resolve_device("cuda")] if torch.cuda.is_available() else [])]
         places = [
             (name, device)
-            for device in devices
+            for device in self.devices
             for name in available_backends(device)
             if (name, device) != ("torch", CPU)
         ]
@@ -156,7 +156,7 @@ class _Validation:
         every = {"random and held actions": mixed_policy(self.env(self.n, debug=True), self.game.actions, generator)}
         every |= scripted
         for number, (name, policy) in enumerate(every.items()):
-            seeds = rng.instance_seed_torch(self.seed, torch.arange(self.n) + number * self.n)
+            seeds = rng.instance_seed_torch(self.seed, torch.arange(self.n, device="cpu") + number * self.n)
             self._record(name, self.env(self.n, debug=True), policy, steps, seeds, None)
         if self.searcher:
             played = search.join([self.searcher.cases_of(scenario) for scenario in self.scenarios])
@@ -213,7 +213,8 @@ class _Validation:
                     "backends", f"{backend} on {device} differs from the torch rules", scenario, backend, device
                 )
         if not any(name == "triton" for name, _ in self.places) and self.fusion:
-            self.report.notes.append("triton was not run: it needs a GPU, or TRITON_INTERPRET=1")
+            obstacle = why_unavailable("triton", self.devices[-1]) or "it was not among the backends asked for"
+            self.report.notes.append(f"triton was not run: {obstacle}")
         return (
             ", ".join(f"{backend} on {device}" for backend, device in self.places) + " equal the torch rules"
             if self.places
@@ -224,9 +225,12 @@ class _Validation:
         scenario = self.scenarios[0]
         for row in range(self.n)[-_ROWS_RUN_ALONE:]:
             self._replay(
-                "independence", "a row run alone differs from itself in a batch", scenario, rows=torch.tensor([row])
+                "independence",
+                "a row run alone differs from itself in a batch",
+                scenario,
+                rows=torch.tensor([row], device="cpu"),
             )
-        shuffled = torch.randperm(self.n, generator=torch.Generator().manual_seed(self.seed))
+        shuffled = torch.randperm(self.n, generator=torch.Generator().manual_seed(self.seed), device="cpu")
         self._replay("independence", "a row depends on its place in the batch", scenario, rows=shuffled)
         if isinstance(self.refusal, RowsInteract):
             raise self.refusal
@@ -264,7 +268,7 @@ class _Validation:
         first: int = 0,
         most: int = sys.maxsize,
     ) -> None:
-        rows = torch.arange(scenario.n) if rows is None else rows
+        rows = torch.arange(scenario.n, device="cpu") if rows is None else rows
         if (backend, device) == ("triton", CPU):
             rows, most = rows[:_INTERPRETED_ROWS], _INTERPRETED_STEPS
         env = self.env(len(rows), backend, device)

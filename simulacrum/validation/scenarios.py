@@ -48,12 +48,12 @@ class Scenario:
 def mixed_policy(env: Env, spec: ActionSpec, generator: torch.Generator) -> Policy:
     """Rows hold an action for about 1, 4 or 16 steps, or for good: random play alone seldom gets far."""
     n = env.num_envs
-    change = torch.tensor([1, 1 / 4, 1 / 16, 0])[torch.arange(n) % 4]
+    change = torch.tensor([1, 1 / 4, 1 / 16, 0], device="cpu")[torch.arange(n, device="cpu") % 4]
     held = [sample_with_extremes(spec, n, generator)]
 
     def act(obs: Any) -> Tensor:
         fresh = sample_with_extremes(spec, n, generator)
-        held[0] = torch.where(by_row(torch.rand(n, generator=generator) < change, fresh), fresh, held[0])
+        held[0] = torch.where(by_row(torch.rand(n, generator=generator, device="cpu") < change, fresh), fresh, held[0])
         if (legal := env.situation().get("legal_mask")) is not None:
             fresh = spec.sample(n, generator, legal)
             held[0] = torch.where(by_row(spec.legal_in(legal, held[0]).all(1), fresh), held[0], fresh)

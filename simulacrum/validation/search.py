@@ -220,11 +220,11 @@ class Search:
     def _invariants_hold(self, cases: Cases) -> np.ndarray:
         """Also that the action is legal, and that the step and the observation after it raise nothing."""
         runner, tensors = self.game.runner(count(cases)), self.tensors(cases)
-        runner.start(torch.ones(count(cases), dtype=torch.bool))
+        runner.start(torch.ones(count(cases), dtype=torch.bool, device="cpu"))
         actions = tensors.pop(ACTION)
         runner.bind(tensors)
-        runner.start(torch.zeros(count(cases), dtype=torch.bool))
-        with running_rules():
+        runner.start(torch.zeros(count(cases), dtype=torch.bool, device="cpu"))
+        with running_rules(runner.rules.device):
             holds = [invariant(runner.rules).clone() for invariant in runner.rules.invariants().values()]
         holds.append(~self.game.actions.bad_values(actions, runner.legal_mask()).any(1))
         runner.play(actions), runner.view()
