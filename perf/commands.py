@@ -19,22 +19,25 @@ COMMANDS = {
     "train": f"train {_CARTPOLE} --device cpu --steps {{steps}} --horizon 16 --num-envs {{n}}",
     "train --algo dqn": f"train {_CARTPOLE} --algo dqn --device cpu --steps {{steps}} --num-envs {{n}}",
 }
+_MEASURED = """
+import atexit, runpy
+from perf import memory
+atexit.register(lambda: print(memory.peak_bytes()))
+runpy.run_module("simulacrum", run_name="__main__")
+"""
 
 
 def cost(command: str, n: int, folder: str) -> str:
     arguments = command.format(n=n, rows=max(2, n), steps=32 * n).split()
     environment = {**os.environ, "XDG_CACHE_HOME": folder, "PYTHONPATH": str(Path(__file__).parents[1])}
-    with tempfile.TemporaryFile() as output:
-        started = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "simulacrum", *arguments], cwd=folder, env=environment, stdout=output, stderr=output
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            output.seek(0)
-            raise RuntimeError(f"simulacrum {' '.join(arguments)} failed:\n{output.read().decode()}")
-    return f"{seconds:.1f} s, {usage.ru_maxrss / 2**20:.2f} GiB"
+    started = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURED, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    seconds = time.perf_counter() - started
+    if done.returncode:
+        raise RuntimeError(f"simulacrum {' '.join(arguments)} failed:\n{done.stdout}{done.stderr}")
+    return f"{seconds:.1f} s, {int(done.stdout.split()[-1]) / 2**30:.2f} GiB"
 
 
 def rows(word: str = "") -> Iterator[list[str]]:

@@ -2,116 +2,145 @@
 
     python -m perf.gpu_check [--out gpu-check.json] [--only WORD]
 
-Each check runs in a process of its own, so that one failure, even a crash, hides no other. The whole run stops
-within eight minutes. With `--device cpu` it is a rehearsal: tiny batches, and Triton's interpreter.
+It runs the GPU tests at full size on all cores, and then the timings with the GPU to themselves. One failure, even a
+crash, hides no other, and the whole run stops within eight minutes.
 """
 
 import argparse
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
+from simulacrum import timing
+from simulacrum.devices import resolve_device
+from simulacrum.files import write_atomically
+
+from .gpu_speeds import all_timings
+
+Result = dict[str, Any]  # "check", "status", "seconds", and then an "error" or the figures.
+
+ROOT = Path(__file__).parents[1]
 SECONDS_IN_ALL = 460
-SECONDS_FOR_CORRECTNESS = 200
+SECONDS_FOR_TESTS = 260
+_MAX_WORKERS = 16
+_SECONDS_TO_STOP = 20
+_STATUS_OF_TAG = {"failure": "failed", "error": "failed", "skipped": "skipped"}
 
 
-def run_in_process(names: list[str], device: str, cache: str, deadline: float) -> list[dict[str, Any]]:
-    command = [sys.executable, "-m", "perf.gpu_check", "--device", device, "--worker", *names]
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    environment |= {"TRITON_INTERPRET": "1"} if device == "cpu" else {"OMP_NUM_THREADS": "1"}
-    environment["XDG_CACHE_HOME"] = cache
-    output, status, detail = b"", "out of time", ""
-    if (seconds := deadline - time.monotonic()) > 0:
-        try:
-            done = subprocess.run(
-                command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, timeout=seconds
-            )
-            output, status, detail = done.stdout, "failed", done.stderr.decode(errors="replace")[-3000:]
-        except subprocess.TimeoutExpired as expired:
-            output = expired.stdout or b""
-    results = [json.loads(line) for line in output.splitlines() if line.startswith(b'{"check"')]
-    results += [{"check": name, "status": status, "error": detail} for name in names[len(results) :]]
-    for result in results:
-        print(f"{result['status']:>11}  {result['check']}", result.get("error", ""), flush=True)
+def run_tests(selection: Sequence[str], seconds: float) -> list[Result]:
+    """`selection` is arguments for pytest."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "tests.xml")
+        workers = str(min(_MAX_WORKERS, os.cpu_count() or 1))
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", workers, f"--junitxml={report}"]
+        with subprocess.Popen([*command, *selection], cwd=ROOT) as process:
+            _end_within(process, seconds)
+        cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
+        results = [_test_result(case) for case in cases if case.get("name")]
+    # Pytest exits with 1 if tests failed, and with 5 if none was selected.
+    if process.returncode not in (0, 1, 5):
+        results.append({"check": "the other tests", "status": "failed", "error": "out of time, or pytest broke down"})
     return results
 
 
-def work(names: list[str], device: str) -> None:
-    from perf.gpu_checks import all_checks
-    from perf.gpu_setting import Setting
+def _end_within(process: subprocess.Popen[bytes], seconds: float) -> None:
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # Pytest then still writes its report.
+        try:
+            process.wait(_SECONDS_TO_STOP)
+        except subprocess.TimeoutExpired:
+            process.kill()
 
-    checks = all_checks()
-    if device == "cpu":  # Slow in the interpreter, and every check here compares as much.
-        from simulacrum.backends import fused
 
-        fused.check_against_rules = lambda *arguments: None  # type: ignore[assignment]
+def _test_result(case: ElementTree.Element) -> Result:
+    result = {"check": f"{case.get('classname')}: {case.get('name')}", "status": "passed"}
+    for outcome in case:
+        if outcome.tag in _STATUS_OF_TAG:
+            result |= {"status": _STATUS_OF_TAG[outcome.tag], "error": (outcome.text or "")[-3000:]}
+    return result | {"seconds": float(case.get("time", 0))}
+
+
+def run_timings(names: list[str], deadline: float) -> list[Result]:
+    """In one process, since starting one takes seconds. After a failure a new one goes on with the rest."""
+    results: list[Result] = []
+    with tempfile.TemporaryDirectory() as cache:  # So that no stored tuning applies.
+        environment = os.environ | {"XDG_CACHE_HOME": cache, "OMP_NUM_THREADS": "1"}
+        while (left := names[len(results) :]) and (seconds := deadline - time.monotonic()) > 0:
+            command = [sys.executable, "-m", "perf.gpu_check", "--worker", *left]
+            try:
+                done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, timeout=seconds)
+            except subprocess.TimeoutExpired as expired:
+                results += _printed_results(expired.stdout or b"")
+                break
+            printed = _printed_results(done.stdout)
+            results += printed
+            if len(printed) < len(left) and not any(result["status"] == "failed" for result in printed):
+                error = done.stderr.decode(errors="replace")[-3000:]
+                results.append({"check": f"speed: {left[len(printed)]}", "status": "failed", "error": error})
+    return results + [{"check": f"speed: {name}", "status": "out of time"} for name in names[len(results) :]]
+
+
+def _printed_results(output: bytes) -> list[Result]:
+    return [json.loads(line) for line in output.splitlines() if line.startswith(b'{"check"')]
+
+
+def work(names: list[str]) -> None:
+    """It stops at the first failure, which may have left the GPU's context unusable."""
     for name in names:
         started = time.monotonic()
         try:
-            result = {"status": "passed", **(checks[name](Setting.of(device)) or {})}
+            result = {"status": "passed", **all_timings()[name]()}
         except Exception:
             result = {"status": "failed", "error": traceback.format_exc()[-3000:]}
+        seconds = round(time.monotonic() - started, 1)
+        print(json.dumps({"check": f"speed: {name}", **result, "seconds": seconds}), flush=True)
+        if result["status"] == "failed":
+            return
         gc.collect()
-        print(json.dumps({"check": name, **result, "seconds": round(time.monotonic() - started, 1)}), flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--only", default="", help="run only the checks whose name contains this")
+    parser.add_argument("--only", default="", help="run only the checks whose name has this word, such as speed")
     parser.add_argument("--worker", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
-        work(arguments.worker, arguments.device)
+        work(arguments.worker)
         return 0
-
-    started = time.monotonic()
-    from perf.gpu_checks import all_checks, versions
-    from simulacrum.files import write_atomically
-
-    names = [name for name in all_checks(arguments.device == "cpu") if arguments.only in name]
-    if not names:
-        parser.error(f"no check's name contains {arguments.only!r}")
     try:
-        report: dict[str, Any] = {**versions(arguments.device), "checks": []}
+        hardware = timing.hardware(resolve_device("cuda"))
     except ValueError as error:
-        parser.error(f"{error}; use --device cpu to rehearse")
-    alone = [name for name in names if name.startswith(("speed", "size"))]
-    together = [name for name in names if name not in alone]
-    workers = min(16, os.cpu_count() or 1)
-    cache = tempfile.TemporaryDirectory()  # No kernel counts as checked, and no stored tuning applies.
-    rehearsal = report["rehearsal"]
+        parser.error(f"{error}. With no GPU, `pytest -m gpu` runs the same tests on the emulated one")
 
-    def run(batches: list[list[str]], at_once: int, seconds: float) -> None:
-        with ThreadPoolExecutor(at_once) as pool:
-            for results in pool.map(
-                lambda batch: run_in_process(batch, arguments.device, cache.name, started + seconds),
-                filter(None, batches),
-            ):
-                report["checks"] += results
-                write_atomically(arguments.out, json.dumps(report, indent=1).encode())
+    deadline = time.monotonic() + SECONDS_IN_ALL
+    checks: list[Result] = []
+    report = {"hardware": hardware, **{name: version(name) for name in ("torch", "triton")}, "checks": checks}
+    if arguments.only != "speed":
+        checks += run_tests(["-m", "gpu or real_gpu", "-k", arguments.only, "tests"], SECONDS_FOR_TESTS)
+        write_atomically(arguments.out, json.dumps(report, indent=1).encode())
+    checks += run_timings([name for name in all_timings() if arguments.only in f"speed: {name}"], deadline)
+    write_atomically(arguments.out, json.dumps(report, indent=1).encode())
 
-    if rehearsal:  # Nothing there can poison a process, and starting one costs more than a check.
-        run([names[at::workers] for at in range(workers)], workers, SECONDS_IN_ALL)
-    else:
-        run([[name] for name in together], workers, SECONDS_FOR_CORRECTNESS)
-        # Several to a process, since starting one takes seconds that nothing else may overlap.
-        run([list(names) for _, names in groupby(alone, lambda name: name.startswith("size"))], 1, SECONDS_IN_ALL)
-    passed = sum(result["status"] == "passed" for result in report["checks"])
-    print(
-        f"{passed} passed, {len(names) - passed} failed\nwrote {arguments.out} after {time.monotonic() - started:.0f} s"
-    )
-    return int(passed != len(names))
+    failures = [check for check in checks if check["status"] not in ("passed", "skipped")]
+    for check in failures:
+        print(f"{check['status']}: {check['check']}\n{check.get('error', '')[-500:]}")
+    passed = sum(check["status"] == "passed" for check in checks)
+    print(f"{passed} passed, {len(failures)} failed\nwrote {arguments.out}")
+    return int(bool(failures) or not passed)
 
 
 if __name__ == "__main__":

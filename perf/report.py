@@ -148,8 +148,10 @@ def plot(path: Path) -> None:
 
 def gpu_results() -> dict[str, Any]:
     saved = HERE / "gpu-check.json"
-    report: Any = json.loads(saved.read_bytes()) if saved.exists() else {"rehearsal": True}
-    return {} if report["rehearsal"] else {"hardware": report["hardware"], **{x["check"]: x for x in report["checks"]}}
+    if not saved.exists():
+        return {}
+    report = json.loads(saved.read_bytes())
+    return {"hardware": report["hardware"], **{check["check"]: check for check in report["checks"]}}
 
 
 def setup() -> str:

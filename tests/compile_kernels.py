@@ -1,17 +1,19 @@
-"""Compiles Triton kernels for GPUs that need not be there. Run it with TRITON_INTERPRET unset.
+"""Compiles Triton kernels for GPUs that need not be there, and inspects their PTX and machine code.
 
-It prints one JSON line for each binary, and fails on any spill or inexact float instruction.
-It builds the envs' kernels, or with the argument `lanes` the others. With `games`,
-or with two seeds, it builds tests/games or those random programs, which may spill.
-`--brief` leaves out the counts, which need a slow disassembly.
+    python -m tests.compile_kernels [envs] [lanes] [games] [--seeds FIRST LAST] [--sm 90 ...]
+
+`envs` are the built-in games' kernels, `lanes` the lane kernels, `games` those of tests/games, and `--seeds` those of
+random programs. It prints one JSON line for each binary. It fails on any inexact float instruction, and on a spill in
+`envs` or `lanes` for sm_90, which is the card that the default shapes are chosen for.
 """
 
-import functools
-import itertools
+import argparse
 import json
 import sys
 import time
 from collections import Counter
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import triton
@@ -20,7 +22,8 @@ from simulacrum import ReplayBuffer, hooks, legal, make, registry
 from simulacrum.backends import triton as backend
 from simulacrum.backends.fused import Fusion
 from simulacrum.factory import describe
-from simulacrum.kernels import lanes, offline
+from simulacrum.kernels import compiling, disassembly, lanes, triton_internals
+from simulacrum.kernels.lanes.on_triton import TritonProgram
 from simulacrum.learn import dqn, ppo
 
 from .games import USER_GAMES
@@ -29,96 +32,138 @@ from .games.float_edges import FloatEdges
 from .random_programs import random_rules
 
 SMALL, LARGE = 4096, 2**24
-# Their constants change what they do.
+# Their constants change what they do, so several builds of each are compiled.
 VARIED = ("sample", "policy_slopes", "advantages", "add", "gather", "hook", "move", "from_tokens", "to_tokens")
+CPU_ONLY = ("pack_weights", "unpack_gradient")
+
+
+class Source(NamedTuple):
+    name: str
+    function: Any
+    arguments: tuple
+    options: compiling.CompileOptions
+
+    def compiled_for(self, capability):
+        with triton_internals.absent_gpu(capability):
+            return compiling.compile_binary(self.function, self.arguments, self.options)
+
+
+def env_source(name, kernel, function="step"):
+    arguments = backend.TritonLauncher(kernel, 1, torch.device("cpu")).usual_arguments(function)
+    return Source(f"{name}: {function}", kernel.functions[function], arguments, kernel.options)
 
 
 def generated(rules, n=LARGE):
     return backend.generated_kernel(Fusion(describe(rules)), n, {})
 
 
-def standard_kernels():
-    """Each with its name, the compute capabilities to build it for, and the functions to build."""
-    forager = describe("forager")
-    yield "forager, small batch", backend.hand_written_kernel(forager, SMALL), (80, 90), ("step", "reset", "refresh")
-    yield "forager, large batch", backend.hand_written_kernel(forager, LARGE), (80, 90), ("step",)
-    wide = describe("forager", grid=300, berries=9, step_limit=70_000, gains=[0.5], reward_step=-0.0)
-    yield "forager, three words", backend.hand_written_kernel(wide, SMALL), (90,), ("step",)
+def hand_written(n, **settings):
+    return backend.hand_written_kernel(describe("forager", **settings), n)
+
+
+def env_sources():
+    for function in ("step", "reset", "refresh"):
+        yield env_source("forager, small batch", hand_written(SMALL), function)
+    yield env_source("forager, large batch", hand_written(LARGE))
+    three_words = hand_written(SMALL, grid=300, berries=9, step_limit=70_000, gains=[0.5], reward_step=-0.0)
+    yield env_source("forager, three words", three_words)
     for name in registry.GAMES:
-        yield f"{name}, generated", generated(name), (90,), ("step",)
-    yield "Coins", generated(Coins), (90,), ("step", "reset", "refresh")
-    yield "FloatEdges", generated(FloatEdges, SMALL), (90,), ("step",)
+        yield env_source(f"{name}, generated", generated(name))
+    coins = generated(Coins)
+    for function in coins.functions:
+        yield env_source("Coins", coins, function)
+    yield env_source("FloatEdges", generated(FloatEdges, SMALL))
 
 
-def kernels(arguments):
-    if not arguments:
-        yield from standard_kernels()
-    elif arguments == ["games"]:
-        yield from ((rules.__name__, generated(rules), (90,), ("step",)) for rules in USER_GAMES)
-    else:
-        seeds = range(int(arguments[0]), int(arguments[1]) + 1)
-        yield from ((f"random {seed}", generated(random_rules(seed)), (90,), ("step",)) for seed in seeds)
-
-
-def lane_kernels():
-    """Each build that some small runs of the learners, replay and `legal` need."""
-    with lanes.recording() as recorded:
-        for env in ("pendulum", "leduc", "bucket_brigade", ["cartpole", "pendulum"]):
-            config = ppo.PPOConfig(num_envs=16, steps=1, episodes=1, hidden=8, random_moves=0.1 * (env == "leduc"))
-            ppo.train(env, config, backend="torch", max_steps=2)
-        dqn.train(
-            "cartpole", dqn.DQNConfig(steps=64, warmup=0, episodes=1, prioritized=True, hidden=8), backend="torch"
-        )
-        buffer, flags, frames = ReplayBuffer(99, frame_stack=True), torch.zeros(2), torch.zeros(2, 4, 84, 84).byte()
-        buffer.add(frames, flags, flags, frames, flags, flags), buffer.sample(2)
-        mask, seeds = torch.ones(2, 527, dtype=torch.bool), torch.arange(2)
-        legal.pack_and_sample(mask, seeds), legal.first(mask), legal.from_words(legal.to_words(mask), 527)
-        legal.sample_logits(mask.half(), mask, seeds)
-        hooks.FUSE_AFTER = 0
+def use_every_lane_kernel():
+    for env in ("pendulum", "leduc", "bucket_brigade", ["cartpole", "pendulum"]):
+        config = ppo.PPOConfig(num_envs=16, steps=1, episodes=1, hidden=8, random_moves=0.1 * (env == "leduc"))
+        ppo.train(env, config, backend="torch", max_steps=2)
+    dqn.train("cartpole", dqn.DQNConfig(steps=64, warmup=0, episodes=1, prioritized=True, hidden=8), backend="torch")
+    buffer, flags, frames = ReplayBuffer(99, frame_stack=True), torch.zeros(2), torch.zeros(2, 4, 84, 84).byte()
+    buffer.add(frames, flags, flags, frames, flags, flags), buffer.sample(2)
+    mask, seeds = torch.ones(2, 527, dtype=torch.bool), torch.arange(2)
+    legal.pack_and_sample(mask, seeds), legal.first(mask), legal.from_words(legal.to_words(mask), 527)
+    legal.sample_logits(mask.half(), mask, seeds)
+    with mock.patch.object(hooks, "FUSE_AFTER", 0):
         for name, player in (("connect_four", "greedy"), ("leduc", "value"), ("bucket_brigade", "liar")):
             env = make(name, 2)
             env.reset(), env.scripted_actions(player), env.interface.masked and env.legal_actions()
-        env = make(["cartpole", "pendulum"], 2, backend="torch")
-        env.reset(), env.sample_actions()
-        env = make(Coins, 2)
-        env.reset(), env.restore(env.snapshot())
-    often = Counter()
-    for name, program, tensors in recorded:
-        often[name] += 1
-        if name not in ("pack_weights", "unpack_gradient") and often[name] <= 1 + 4 * (name in VARIED):
-            yield name, "rows", 90, functools.partial(program.compile, tensors)
+    env = make(["cartpole", "pendulum"], 2, backend="torch")
+    env.reset(), env.sample_actions()
+    env = make(Coins, 2)
+    env.reset(), env.restore(env.snapshot())
 
 
-def env_kernels(arguments):
-    for name, kernel, capabilities, functions in kernels(arguments):
-        launcher = backend.TritonLauncher(kernel, 1, torch.device("cpu"))
-        for capability, function in itertools.product(capabilities, filter(kernel.functions.__contains__, functions)):
-            yield (
-                name,
-                function,
-                capability,
-                functools.partial(launcher.compile, function, launcher.usual_arguments(function)),
-            )
+def lane_sources(work=use_every_lane_kernel):
+    """The lane kernels that `work` prepares on the CPU, as a GPU would get them."""
+    prepared, prepare = {}, lanes.Kernel.prepare
+
+    def noting(kernel, *arguments, **constants):
+        layouts = tuple(None if x is None else (x.dtype, x.stride()) for x in arguments)
+        prepared[kernel, layouts, *constants.items()] = kernel, layouts, constants
+        return prepare(kernel, *arguments, **constants)
+
+    with mock.patch.object(lanes.Kernel, "prepare", noting):
+        work()
+    builds = Counter()
+    for kernel, layouts, constants in prepared.values():
+        name = kernel.function.__name__
+        builds[name] += 1
+        if name not in CPU_ONLY and builds[name] <= (5 if name in VARIED else 1):
+            program = TritonProgram(*kernel.specialised(layouts, constants))
+            tensors = [torch.empty(1, dtype=layout[0]) for layout in layouts if layout]
+            yield Source(name, program.function, (1, *tensors), program.options)
 
 
-def verdict(compiled):
+def inspect(source, capability):
+    started = time.perf_counter()
+    binary = source.compiled_for(capability)
+    seconds = time.perf_counter() - started
+    code, (registers, stack_bytes) = disassembly.machine_code(binary), disassembly.resource_usage(binary)
     return {
-        "spilled_bytes": offline.spilled_bytes(compiled),
-        "inexact": offline.inexact_instructions(compiled.asm["ptx"]),
+        "kernel": source.name,
+        "sm": capability,
+        "triton": triton.__version__,
+        "inexact": disassembly.inexact_ptx(binary.asm["ptx"]) + code.inexact,
+        "spilled_bytes": stack_bytes if code.spills else 0,
+        "registers": registers,
+        "instructions": code.instructions,
+        "barriers": code.barriers,
+        "seconds": round(seconds, 1),
     }
 
 
+GROUPS = {
+    "envs": env_sources,
+    "lanes": lane_sources,
+    "games": lambda: (env_source(rules.__name__, generated(rules)) for rules in USER_GAMES),
+}
+
+
+def problems(sources, capabilities, may_spill):
+    for source in sources:
+        for capability in capabilities:
+            report = inspect(source, capability)
+            print(json.dumps(report), flush=True)
+            if report["inexact"] or (report["spilled_bytes"] and capability == 90 and not may_spill):
+                yield report
+
+
 def main():
-    failed, arguments = False, [x for x in sys.argv[1:] if x != "--brief"]
-    for name, function, capability, build in lane_kernels() if arguments == ["lanes"] else env_kernels(arguments):
-        started = time.perf_counter()
-        with offline.absent_gpu(capability):
-            report = verdict(build()) if "--brief" in sys.argv else offline.report(build())._asdict()
-        seconds = round(time.perf_counter() - started, 1)
-        what = {"kernel": name, "function": function, "sm": capability, "triton": triton.__version__}
-        print(json.dumps({**what, **report, "seconds": seconds}), flush=True)
-        failed |= bool(report["inexact"] or (report["spilled_bytes"] and arguments in ([], ["lanes"])))
-    return failed
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--seeds", nargs=2, type=int, metavar=("FIRST", "LAST"))
+    parser.add_argument("--sm", nargs="+", type=int, default=[90])
+    arguments = parser.parse_args()
+    found = []
+    for group in arguments.groups or ([] if arguments.seeds else ["envs", "lanes"]):
+        found += problems(GROUPS[group](), arguments.sm, may_spill=group == "games")
+    if arguments.seeds:
+        seeds = range(arguments.seeds[0], arguments.seeds[1] + 1)
+        sources = (env_source(f"random {seed}", generated(random_rules(seed))) for seed in seeds)
+        found += problems(sources, arguments.sm, may_spill=True)
+    return f"inexact or spilling: {found}" if found else 0
 
 
 if __name__ == "__main__":

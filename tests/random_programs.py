@@ -1,6 +1,8 @@
 """Random rules over the whole op table, fed extreme values, to look for a difference between backends.
 
-TRITON_INTERPRET=1 python -m tests.random_programs FIRST_SEED LAST_SEED [BACKEND ...]
+python -m tests.random_programs FIRST_SEED LAST_SEED [BACKEND ...]
+
+With no GPU, put `-m tests.emulated_gpu` after `python`, or name the simd backend alone.
 """
 
 import math

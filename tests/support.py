@@ -1,5 +1,8 @@
 """What several test files share."""
 
+import ast
+import contextlib
+import functools
 import importlib.util
 import os
 import subprocess
@@ -14,9 +17,39 @@ import simulacrum
 from simulacrum.compare import first_difference, leaves
 
 ROOT = Path(__file__).parents[1]
-BACKENDS = ("torch", "simd", "triton")
-DEVICE_OF = {"torch": "cpu", "simd": "cpu", "triton": "cuda" if torch.cuda.is_available() else "cpu"}
+REAL_GPU = torch.cuda.is_available()
+gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+TRITON = gpu("triton")
+BACKENDS = ("torch", "simd", TRITON)
+DEVICE_OF = {"torch": "cpu", "simd": "cpu", "triton": "cuda"}
+# What goes between `python` and a program that needs a GPU.
+WITH_GPU = () if REAL_GPU else ("-m", "tests.emulated_gpu")
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="triton is not installed")
+
+
+def large(*values, **options):
+    """Parameters of a GPU test whose kernels take long to compile."""
+    return pytest.param(*values, marks=[pytest.mark.gpu, pytest.mark.large], **options)
+
+
+def on_fused_backends(cases, slow_to_compile):
+    """Each case with "simd" and with "triton"."""
+    on_triton = [large(case, "triton") if case in slow_to_compile else gpu(case, "triton") for case in cases]
+    return [*((case, "simd") for case in cases), *on_triton]
+
+
+def sized(on_card, emulated):
+    """The emulated GPU runs the same test on less work."""
+    return on_card if REAL_GPU else emulated
+
+
+@contextlib.contextmanager
+def no_host_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def make(env, n, backend, **options):
@@ -73,12 +106,16 @@ def reference_run(reference_class, seeds, actions, max_steps=None, **params):
     return torch.from_numpy(np.array(first)), [simulacrum.Step(*step[:4], {"final_obs": step[4]}) for step in stacked]
 
 
+def package_sources():
+    """The path and the syntax tree of each module that is installed."""
+    paths = [path for folder in ("simulacrum", "kernels", "reference") for path in (ROOT / folder).rglob("*.py")]
+    return [(path, ast.parse(path.read_text("utf-8"))) for path in paths]
+
+
 def environment(**variables):
-    """For a new process, in which Triton compiles instead of interpreting."""
-    ours = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    return (
-        ours | {"PYTHONPATH": os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT)])} | variables
-    )
+    """For a new process that imports this checkout."""
+    path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT)])
+    return os.environ | {"PYTHONPATH": path} | variables
 
 
 def run_python(*arguments, check=True, cwd=ROOT, **variables):

@@ -9,12 +9,11 @@ from gymnasium import spaces
 import simulacrum
 from simulacrum import Adapter
 from simulacrum.adapters import Sizes
-from simulacrum.kernels import lanes
 from simulacrum.learn import ppo
 from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.loading import load_policy
 
-from .support import DEVICE_OF, assert_same, make
+from .support import assert_same, make
 from .test_turn_based import Shelves
 
 SEEN = spaces.Box(-9, 9, (3,))
@@ -106,15 +105,15 @@ def mixed(n=11, backend="simd", **options):
     return simulacrum.make(NAMES, n, backend=backend, max_steps=4, forager={"grid": 3}, **options)
 
 
-def test_tokens_are_the_same_on_every_target(backend):
-    results = []
-    for target in (backend, "simd"):
-        with lanes.running_on(target):
-            env = mixed(backend="torch", device=DEVICE_OF[target])
-            env.reset(seed=0)
-            actions = env.scripted_actions("uniform", seeds=torch.arange(11))
-            results.append([actions, env.step(actions)])
-    assert_same(*results)
+def test_tokens_are_the_same_on_every_target(backend, request):
+    def one_step(device):
+        env = mixed(backend="torch", device=device)
+        env.reset(seed=0)
+        actions = env.scripted_actions("uniform", seeds=torch.arange(11))
+        return actions, env.step(actions)
+
+    expected = one_step("cpu")
+    assert_same(one_step(request.getfixturevalue("lanes_on")), expected)
 
 
 @pytest.mark.parametrize("backend", ["torch", "simd"])

@@ -13,7 +13,7 @@ from simulacrum.backends.fused import FusedBackend
 from simulacrum.factory import describe, kernel_maker
 from simulacrum.kernels import simd
 
-from .support import DEVICE_OF, assert_same, needs_triton, play, random_actions, run_python
+from .support import DEVICE_OF, assert_same, play, random_actions, run_python
 from .test_cli import as_json
 
 CPU = torch.device("cpu")
@@ -123,7 +123,7 @@ def test_it_honours_xdg_cache_home(tmp_path):
     assert json.loads(printed.splitlines()[-1])["path"].startswith(str(tmp_path / "simulacrum" / "tuning"))
 
 
-@needs_triton
+@pytest.mark.gpu
 def test_gpu_shapes_cover_every_setting_and_are_used():
     device = simulacrum.factory.resolve_device(DEVICE_OF["triton"])
     default = kernel_maker(describe("forager"), 2**24, "triton")({}, None)
@@ -150,6 +150,23 @@ def test_game(gate, monkeypatch, cost):
 """
 
 
+STORED_TIMES = """
+import types, pytest
+now = [0.0]
+
+def taking(seconds):
+    def call():
+        now[0] += seconds
+    return call
+
+@pytest.mark.benchmark(timer=lambda: now[0])
+@pytest.mark.parametrize("cost", [2**-10, 2**-7])
+def test_game(gate, monkeypatch, cost):
+    monkeypatch.setattr("simulacrum.timing.time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    gate(taking(cost), taking(2**-5), at_least=2)
+"""
+
+
 def test_gates_run_only_when_asked_and_fail_at_half_speed(tmp_path):
     (tmp_path / "test_mine.py").write_text(GATES)
     command = ("-m", "pytest", "-p", "simulacrum.gates", "-q")
@@ -160,3 +177,12 @@ def test_gates_run_only_when_asked_and_fail_at_half_speed(tmp_path):
 
 def test_ratios_are_taken_round_by_round():
     assert timing.speedup([1, 10, 1], [3, 30, 3]) == (3, 3, 3)
+
+
+def test_a_gate_stores_the_time_of_one_call(tmp_path):
+    """On a clock that only the calls move, so that --benchmark-compare is seen to follow their speed."""
+    (tmp_path / "test_mine.py").write_text(STORED_TIMES)
+    command = "-m", "pytest", "-p", "simulacrum.gates", "--benchmark", "--benchmark-json=out.json"
+    run_python(*command, cwd=tmp_path)
+    stored = json.loads((tmp_path / "out.json").read_text())["benchmarks"]
+    assert [x["stats"]["median"] for x in stored] == [2**-10, 2**-7]

@@ -12,7 +12,7 @@ from simulacrum.envs.bucket_brigade import scenario_ids, scenario_names
 from simulacrum.envs.bucket_brigade.rules import BucketBrigade, Slot
 from simulacrum.scoring import Estimate, Lineup
 
-from .support import assert_matches_torch, assert_same, make, needs_triton
+from .support import assert_matches_torch, assert_same, make
 
 EVERY_TERM = dict(
     prob_house_catches_fire=0.3,
@@ -56,7 +56,8 @@ def test_reference_torch_and_simd_agree(name):
     assert " 0 truncations" not in report.passed["reference"] and "simd" in report.passed["backends"]
 
 
-@needs_triton
+@pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize("name", list(GAMES)[: None if EVERY_NTH == 1 else 4])
 def test_triton_agrees(name, no_first_use_check):
     assert_matches_torch("bucket_brigade", "triton", n=5, steps=5, **GAMES[name] | {"max_steps": 2})

@@ -14,7 +14,7 @@ from simulacrum import invariant, rng
 from simulacrum.compare import leaves
 from simulacrum.envs.forager import Forager
 
-from .support import BACKENDS, assert_same, make, needs_triton, play, random_actions, run_python
+from .support import BACKENDS, assert_same, make, play, random_actions, run_python
 
 SHORT = {"step_limit": 3}
 
@@ -270,7 +270,7 @@ class TestState:
             "energy": (torch.float32, ()),
         }
 
-    @pytest.mark.parametrize("other", [*BACKENDS[:2], pytest.param("triton", marks=needs_triton)])
+    @pytest.mark.parametrize("other", BACKENDS)
     def test_resumes_on_any_backend(self, env, other):
         actions = random_actions(env, 9)
         play(env, actions[:2])
@@ -405,17 +405,6 @@ class TestMake:
     def test_bad_arguments(self, arguments, options, error, message):
         with pytest.raises(error, match=message):
             simulacrum.make(*arguments, **options)
-
-    def test_works_without_triton(self):
-        script = (
-            "import sys; sys.modules['triton'] = None\n"
-            "import simulacrum, pytest\n"
-            "for backend in ('auto', 'torch'):\n"
-            "    env = simulacrum.make('forager', 4, backend=backend); env.reset(); env.step(env.sample_actions())\n"
-            "    print(env.backend)\n"
-            "pytest.raises(ValueError, simulacrum.make, 'forager', backend='triton').match('needs the triton package')"
-        )
-        assert run_python("-c", script).stdout.split() == ["simd", "torch"]
 
 
 class TestDebug:

@@ -1,5 +1,4 @@
 import hashlib
-import os
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from simulacrum.kernels import simd
 from simulacrum.reference.forager import ForagerReference
 
 from .ported_forager import PortedForager
-from .support import DEVICE_OF, assert_same, make, needs_triton, play, random_actions, reference_run
+from .support import DEVICE_OF, TRITON, assert_same, make, on_fused_backends, play, random_actions, reference_run
 
 # Three instances of Orbitope/simulacrum's scalar forager, each with two episode ends.
 KNOWN_SEEDS = torch.tensor([1, 1164115433906158532, 7002664860023442459])
@@ -88,12 +87,10 @@ def test_simd_at_each_instruction_set(level, monkeypatch):
     assert_matches_reference(make("forager", 33, "simd", **SETTINGS["crowded"]), 12, **SETTINGS["crowded"])
 
 
-@pytest.mark.parametrize("runner", ["reference", "torch", "simd", "ported", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize("runner", ["reference", "torch", "simd", "ported", TRITON])
 def test_recorded_run(runner, vectors):
     recorded = {name: torch.from_numpy(array) for name, array in np.load(vectors / "forager.npz").items()}
     seeds, actions = recorded["seeds"], list(recorded["actions"])
-    if runner == "triton" and not (torch.cuda.is_available() or os.environ.get("SIMULACRUM_ALL_VECTORS")):
-        actions = actions[:85]  # The interpreter is slow. This is past the step limit.
     if runner == "reference":
         first, steps = reference_run(ForagerReference, seeds, actions)
     else:
@@ -124,7 +121,7 @@ def test_simd_either_side_of_a_tile(n):
     assert_matches_reference(make("forager", n, "simd", step_limit=3), 4, step_limit=3)
 
 
-@needs_triton
+@pytest.mark.gpu
 @pytest.mark.parametrize("generated", [False, True])
 @pytest.mark.parametrize(("n", "tuning"), [(255, (256, 1, 32, 8)), (257, (256, 1, 32, 8)), (129, (128, 1, 32, 4))])
 def test_triton_either_side_of_a_block(n, tuning, generated):
@@ -139,8 +136,11 @@ def test_triton_either_side_of_a_block(n, tuning, generated):
     assert_same(env.state_dict(), eager.state_dict())
 
 
-@pytest.mark.parametrize("name", SETTINGS)
-def test_other_settings(backend, name, no_first_use_check):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "torch") for name in SETTINGS), *on_fused_backends(SETTINGS, slow_to_compile=["many berries"])],
+)
+def test_other_settings(name, backend, no_first_use_check):
     assert_matches_reference(make("forager", 29, backend, **SETTINGS[name]), 8, **SETTINGS[name])
 
 
@@ -165,7 +165,7 @@ def test_a_ported_class_runs_unchanged(backend):
     assert digest(play(env, known_actions())) == KNOWN_DIGEST
 
 
-@pytest.mark.parametrize("backend", ["simd", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize("backend", ["simd", TRITON])
 def test_an_instance_takes_at_most_64_bytes(backend):
     launcher = make("forager", 4096, backend)._backend.launcher
     held = [x for value in vars(launcher).values() for x in (value if isinstance(value, tuple | list) else [value])]

@@ -1,7 +1,6 @@
 """Whole games and idioms that must fuse, and equal their torch rules."""
 
 import math
-import os
 
 import pytest
 import torch
@@ -21,9 +20,19 @@ from . import random_programs
 from .games import USER_GAMES
 from .games.coins import Coins
 from .games.float_edges import FloatEdges
-from .support import assert_matches_torch, assert_same, make, needs_triton, play, random_actions
+from .support import (
+    TRITON,
+    assert_matches_torch,
+    assert_same,
+    large,
+    make,
+    on_fused_backends,
+    play,
+    random_actions,
+    sized,
+)
 
-FUSED = ["simd", pytest.param("triton", marks=needs_triton)]
+FUSED = ["simd", TRITON]
 
 
 def game(step, observe=lambda self: self.x, fields=("x",), shape=(3,), dtype=torch.int64, span=5, **members):
@@ -159,15 +168,14 @@ IDIOMS = {
 }
 
 
-@pytest.mark.parametrize("backend", FUSED)
-@pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.parametrize(("name", "backend"), on_fused_backends(IDIOMS, slow_to_compile=["flood fill"]))
 def test_idioms(name, backend, no_first_use_check):
     assert_matches_torch(IDIOMS[name], backend, n=19, steps=4)
 
 
 @pytest.mark.parametrize("backend", FUSED)
 def test_float_edges(backend, no_first_use_check):
-    assert_matches_torch(FloatEdges, backend, n=250 if backend == "simd" else 32, steps=2)
+    assert_matches_torch(FloatEdges, backend, n=250, steps=2)
 
 
 @pytest.mark.parametrize("rules", [Coins, *USER_GAMES], ids=lambda rules: rules.__name__)
@@ -175,16 +183,15 @@ def test_whole_games_on_simd(rules):
     assert_matches_torch(rules, "simd", steps=40, max_steps=25)
 
 
-@needs_triton
-@pytest.mark.parametrize("rules", [Coins, *USER_GAMES], ids=lambda rules: rules.__name__)
+@pytest.mark.gpu
+@pytest.mark.parametrize("rules", [Coins, *map(large, USER_GAMES)], ids=lambda rules: rules.__name__)
 def test_whole_games_on_triton(rules, no_first_use_check):
-    assert_matches_torch(rules, "triton", n=3, steps=2, max_steps=2)
+    assert_matches_torch(rules, "triton", n=37, steps=sized(40, 6), max_steps=sized(25, 4))
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_programs(seed, backends=("simd", "triton")):
-    pytest.importorskip("triton")
-    random_programs.check(seed, backends)
+@pytest.mark.parametrize(("seed", "backend"), on_fused_backends(range(12), slow_to_compile=range(3, 12)))
+def test_random_programs(seed, backend):
+    random_programs.check(seed, [backend])
 
 
 @pytest.mark.parametrize("rules", ["forager", Coins, IDIOMS["draws"]], ids=["forager", "coins", "draws"])
@@ -289,7 +296,7 @@ class TestContinuousActions:
             env.step(actions.long())
 
 
-@pytest.mark.skipif(not os.environ.get("SIMULACRUM_LARGE_TESTS"), reason="it needs 7 GB: set SIMULACRUM_LARGE_TESTS=1")
+@pytest.mark.large  # It needs 7 GB.
 def test_beyond_two_to_the_31_elements():
     cells, last = 2**13, 40
 

@@ -10,9 +10,8 @@ from gymnasium import spaces
 
 import simulacrum
 from simulacrum import BatchedEnv, hooks, rng
-from simulacrum.kernels import lanes
 
-from .support import DEVICE_OF, assert_same, needs_triton
+from .support import DEVICE_OF, assert_same, on_fused_backends
 
 
 @pytest.fixture
@@ -81,8 +80,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("target", ["simd", pytest.param("triton", marks=needs_triton)])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "target"), on_fused_backends(CASES, slow_to_compile=["brigade"]))
 def test_fused_hooks_equal_torch(case, target, at_once):
     rules, options, names = CASES[case]
     device, generator = DEVICE_OF[target], torch.Generator().manual_seed(0)
@@ -91,11 +89,10 @@ def test_fused_hooks_equal_torch(case, target, at_once):
         simulacrum.make(rules, 67, backend="torch", **options),
     )
     fused.reset(seed=2), eager.reset(seed=2)
-    for step in range(24 if target == "simd" else 13):
+    for step in range(24):
         seeds = torch.randint(-(2**63), 2**63 - 1, (67,), generator=generator)
-        for name in names if target == "simd" or step == 12 else ():
-            with lanes.running_on(target):
-                got = answer(fused, name, seeds.to(device))
+        for name in names if target == "simd" or step % 6 == 0 else ():
+            got = answer(fused, name, seeds.to(device))
             assert_same(got, answer(eager, name, seeds), name)
             assert is_fused(fused, name) and not is_fused(eager, name)
         actions = eager.sample_actions(generator)

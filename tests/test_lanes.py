@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal
 
-from simulacrum.kernels import lanes, policy, returns, simd, training
+from simulacrum.kernels import policy, returns, simd, training
 from simulacrum.learn import ppo
 from simulacrum.learn.calls import run
 from simulacrum.learn.engines import Autograd, Native
@@ -74,9 +74,9 @@ def log_prob_and_entropy(head, p, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_sampling_and_slopes(layout, lanes_on):
-    with lanes.running_on("simd"):
-        expected = sample(problem(layout), layout)
+def test_sampling_and_slopes(layout, backend, request):
+    expected = sample(problem(layout), layout)
+    lanes_on = request.getfixturevalue("lanes_on")
     p = problem(layout, device=lanes_on)
     drawn = sample(p, layout)
     assert_same(drawn, expected, "every target gives the same bits")

@@ -54,11 +54,8 @@ def test_many_rows_and_very_many_actions():
     check_everything(masks(3, 2**20 + 3)[1:] & (torch.arange(2**20 + 3) % 1000 == 2), unsigned([2**64 - 7, 2**63 + 5]))
 
 
-def test_recorded_batches(vectors, lanes_on, monkeypatch):
-    if lanes_on == "cpu":  # The interpreter's time goes by the number of blocks.
-        monkeypatch.setattr("simulacrum.kernels.legal.shaped_for", lambda width: {"width": width, "block": 512})
+def test_recorded_batches(vectors, lanes_on):
     batches = json.loads(gzip.decompress((vectors / "legal-actions.json.gz").read_bytes()))["batches"]
-    # As one batch, since each launch in the interpreter is slow.
     listed = [ids for batch in batches for ids in batch["legal"]]
     mask = torch.tensor([[at in set(ids) for at in range(527)] for ids in listed], device=lanes_on)
     ids, offsets = legal.pack(mask)

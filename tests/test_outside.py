@@ -334,7 +334,7 @@ def test_continuous_actions_are_clipped_in_a_copy():
 
 @pytest.mark.parametrize(
     "place",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))],
+    ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 def test_outputs_go_to_buffers_and_are_never_the_engines(place):
     env, twin = simulacrum.make(sync(copy=False), device=place), simulacrum.make(sync())

@@ -7,7 +7,6 @@ from gymnasium import spaces
 import simulacrum
 from examples import ppo as example
 from simulacrum import rng
-from simulacrum.kernels import lanes
 from simulacrum.learn import ppo
 from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.world import World
@@ -161,20 +160,6 @@ def test_shards_equal_the_whole(name):
 
     shards = [first_rollout(rank, 2) for rank in range(2)]
     assert_same([torch.cat(parts, 1) for parts in zip(*shards, strict=True)], first_rollout(0, 1))
-
-
-def test_a_round_in_tritons_interpreter_equals_the_cpus():
-    pytest.importorskip("triton")
-
-    def weights(target):
-        with lanes.running_on(target):
-            config = quick(num_envs=4, horizon=2, minibatches=1, hidden=4).filled({})
-            learner = ppo.PPO(simulacrum.make(Match, 4, backend="torch"), config, World(CPU))
-            learner.start(), learner.advance()
-        return learner.state()
-
-    if not torch.cuda.is_available():
-        assert_same(weights("triton"), weights("simd"))
 
 
 def test_episode_stats(backend, lanes_on):

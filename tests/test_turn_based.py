@@ -7,11 +7,9 @@ from gymnasium import spaces
 
 import simulacrum
 from simulacrum import registry
-from simulacrum.backends.eager import EagerBackend
-from simulacrum.factory import describe
 from simulacrum.learn import ppo
 
-from .support import assert_same, make, needs_triton
+from .support import assert_same, make
 from .test_board_references import DRAWN_GAME
 
 GAMES = ["connect_four", "leduc"]
@@ -166,13 +164,12 @@ def test_every_backend_agrees_and_refuses_illegal_actions(rules, backend, no_fir
     assert_same(env.reset(seed=0), truth.reset(seed=0))
     generator, ended = torch.Generator().manual_seed(0), 0
     for step in range(29):
-        if step == 25 or (backend, step) == ("triton", 0):  # The interpreter is slow, so it joins late.
+        if step == 25:
             env.load_state_dict(truth.state_dict())
         actions = truth.sample_actions(generator)
         expected = truth.step(actions)
-        if backend != "triton" or step >= 25:
-            assert_same(env.step(actions.to(env.device)), expected, f"step {step}")
-            ended += int((expected.terminated | expected.truncated).sum())
+        assert_same(env.step(actions.to(env.device)), expected, f"step {step}")
+        ended += int((expected.terminated | expected.truncated).sum())
     assert ended and not expected.info["legal_mask"].all()
 
     row, place = (~expected.info["legal_mask"]).nonzero()[0].tolist()
@@ -184,13 +181,10 @@ def test_every_backend_agrees_and_refuses_illegal_actions(rules, backend, no_fir
         assert_same(env.state_dict(), truth.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["torch", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["torch", "triton"])
 def test_on_a_gpu_an_illegal_row_stays_as_it_was(kind):
-    if kind == "torch":
-        env = simulacrum.Env(EagerBackend(describe("leduc"), 3, torch.device("cpu"), defer_errors=True), 0, None)
-    else:
-        env = make("leduc", 3, "triton")
-        env._backend.launcher.defer_errors = True
+    env = simulacrum.make("leduc", 3, device="cuda", backend=kind)
     obs, info = env.reset(seed=0)
     step = env.step(torch.tensor([1, 0, 2], device=env.device))
     assert_same([step.obs[1], step.info["legal_mask"][1]], [obs[1], info["legal_mask"][1]])

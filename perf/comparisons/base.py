@@ -2,7 +2,10 @@
 
 import importlib.util
 import os
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -26,20 +29,41 @@ class Comparison(NamedTuple):
     n: int
     device: str = "cpu"
     threads: int = 1
+    busy: bool = False  # Whether other programs run on all cores but one.
 
-    def calls(self, n: int | None = None, device: str | None = None) -> Pair:
-        """It leaves torch set to this comparison's threads."""
-        if (device or self.device) == "cuda" and not torch.cuda.is_available():
+    @contextmanager
+    def prepared(self) -> Iterator[Pair]:
+        """The two calls. Inside this, torch has this comparison's threads, and the machine its load."""
+        if self.device == "cuda" and not torch.cuda.is_available():
             raise Unavailable("there is no GPU")
         if self.threads > (os.cpu_count() or 1):
             raise Unavailable(f"it needs {self.threads} cores")
+        threads = torch.get_num_threads()
         torch.set_num_threads(self.threads)
-        return self.build(n or self.n, resolve_device(device or self.device))
+        try:
+            calls = self.build(self.n, resolve_device(self.device))
+            with _all_cores_but_one_taken() if self.busy else nullcontext():
+                yield calls
+        finally:
+            torch.set_num_threads(threads)
 
-    def measure(self, n: int | None = None, device: str | None = None, rounds: int = 15) -> dict[str, Any]:
-        ours, baseline = self.calls(n, device)
-        times = timing.race({"ours": ours, "baseline": baseline}, resolve_device(device or self.device), rounds)
+    def measure(self, rounds: int = 15) -> dict[str, Any]:
+        with self.prepared() as (ours, baseline):
+            times = timing.race({"ours": ours, "baseline": baseline}, resolve_device(self.device), rounds)
         return {"ratio": timing.speedup(times["ours"], times["baseline"])._asdict()}
+
+
+@contextmanager
+def _all_cores_but_one_taken() -> Iterator[None]:
+    """By other programs, which end by themselves if we are killed."""
+    spin = "import time\nend = time.monotonic() + 300\nwhile time.monotonic() < end: pass"
+    others = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range((os.cpu_count() or 1) - 1)]
+    try:
+        yield
+    finally:
+        for process in others:
+            process.kill()
+            process.wait()
 
 
 def need(package: str) -> None:

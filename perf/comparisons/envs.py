@@ -73,20 +73,6 @@ def _against_torch(env: Any, n: int, device: torch.device) -> Pair:
     return stepper(env, n, device), stepper(env, n, device, backend="torch")
 
 
-def _against_one_thread(n: int, device: torch.device) -> Pair:
-    def limited(threads: int) -> Call:
-        step = stepper("forager", n, device)
-
-        def call() -> None:
-            if torch.get_num_threads() != threads:
-                torch.set_num_threads(threads)
-            step()
-
-        return call
-
-    return limited(torch.get_num_threads()), limited(1)
-
-
 def _against_allocation(n: int, device: torch.device) -> Pair:
     """Against the quickest way that torch has to allocate the five outputs."""
     env = simulacrum.make("forager", n)
@@ -99,8 +85,9 @@ def _against_bare_call(n: int, device: torch.device) -> Pair:
     env.reset(seed=0)
     actions, out = env.sample_actions(), env.buffers()
     launcher: Any = env._backend.launcher  # type: ignore[attr-defined]
-    arguments = launcher._address, actions.data_ptr(), 0, 1, *(x.data_ptr() for x in leaves(out.step).values())
-    return partial(env.step, actions, out), partial(launcher._step, *arguments)
+    words = n, launcher._pointers_address, actions.data_ptr(), 0, *(x.data_ptr() for x in leaves(out.step).values())
+    call, pack = launcher._step, launcher._step_table
+    return partial(env.step, actions, out), lambda: call(pack(*words))
 
 
 def _against_copy(env: Any, n: int, device: torch.device) -> Pair:
@@ -120,10 +107,8 @@ COMPARISONS: list[Comparison] = [
     *each("forager-vs-torch-compile", 80, partial(_against_rival, "compile"), CPU_SIZES),
     *each("forager-vs-torch-backend", 120, partial(_against_torch, "forager"), (8192,)),
     *each("forager-vs-copy", 0.4, partial(_against_copy, "forager"), (2**22,)),
-    *each("forager-two-threads-vs-one", 1.6, _against_one_thread, (262144,), threads=2),
-    *each("forager-two-threads-vs-one", 0.95, _against_one_thread, (64, 2048, 6144), threads=2),
     *each("forager-vs-allocating-outputs", 1 / 2, _against_allocation, (1, 64)),
-    *each("forager-with-out-vs-bare-call", 1 / 3, _against_bare_call, (1, 64)),
+    *each("forager-with-out-vs-bare-call", 1 / 4, _against_bare_call, (1, 64)),
     *each("cartpole-vs-gymnasium", 8, partial(_against_library, "gymnasium"), (8192,)),
     *each("cartpole-vs-gymnax", 8, partial(_against_library, "gymnax"), (8192,)),
     *each("cartpole-vs-envpool", 8, partial(_against_library, "envpool"), (8192,)),
