@@ -7,7 +7,7 @@ import torch
 
 from simulacrum.errors import FallbackWarning, KernelUnavailable, building_kernel
 
-from . import simd
+from . import cpu
 
 _warned_of: set[str] = set()
 
@@ -15,7 +15,7 @@ _warned_of: set[str] = set()
 @functools.cache
 def why_no_cpu_kernels() -> str | None:
     try:
-        simd.linker()
+        cpu.linker()
     except KernelUnavailable as error:
         return str(error)
     return None
@@ -25,7 +25,7 @@ def why_no_cpu_kernels() -> str | None:
 def why_no_triton_kernels(device: torch.device) -> str | None:
     try:
         with building_kernel("Triton, which exists for Linux only, cannot be imported"):
-            from . import compiling
+            from .gpu import compiling
         if compiling.interpreting():
             return None
         if device.type != "cuda":

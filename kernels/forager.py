@@ -18,14 +18,14 @@ import triton.language as tl
 
 from simulacrum import rng
 from simulacrum.envs.forager import Slot as Draw
-from simulacrum.fuser.ir import INT64, Cell
-from simulacrum.fuser.layout import Layout, Slot
-from simulacrum.fuser.rewrites import reciprocal_parts
-from simulacrum.game import Game
-from simulacrum.primitives import signed
+from simulacrum.fuser.ir.nodes import INT64, Cell
+from simulacrum.fuser.passes.layout import Layout, Slot
+from simulacrum.fuser.passes.rewrites import reciprocal_parts
+from simulacrum.math.primitives import signed
+from simulacrum.rules.game import Game
 
-from .design import Design, Tuning
-from .triton_parts import (
+from .gpu.definition import Design, Tuning
+from .gpu.triton_parts import (
     NOWHERE,
     list_finished,
     listed_lanes,

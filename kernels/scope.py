@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from simulacrum.fuser.ir import LOOPS, Cell, Node, Routine, is_float, machine_bits, signed_bits, walk
-from simulacrum.fuser.layout import Array, Word
-from simulacrum.fuser.plan import Plan
+from simulacrum.fuser.ir.nodes import LOOPS, Cell, Node, Routine, is_float, machine_bits, signed_bits, walk
+from simulacrum.fuser.passes.layout import Array, Word
+from simulacrum.fuser.passes.plan import Plan
 
 # For these, the low bits of the result depend only on the low bits of the operands.
 _MODULAR = ("add", "sub", "mul", "and", "or", "xor", "shl")

@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from simulacrum import timing
-from simulacrum.devices import resolve_device
-from simulacrum.files import write_atomically
+from simulacrum.support.devices import resolve_device
+from simulacrum.support.files import write_atomically
+from simulacrum.tools import timing
 
 from .gpu_speeds import all_timings
 

@@ -10,13 +10,14 @@ from unittest import mock
 import torch
 
 import simulacrum
-from simulacrum import registry, timing
-from simulacrum.autotune import autotune
-from simulacrum.devices import resolve_device
-from simulacrum.factory import describe
+from simulacrum.envs import registry
 from simulacrum.learn import ppo
 from simulacrum.learn.config import PPOConfig
-from simulacrum.learn.world import World
+from simulacrum.learn.distributed import World
+from simulacrum.runtime.factory import describe
+from simulacrum.support.devices import resolve_device
+from simulacrum.tools import timing
+from simulacrum.tools.autotune import autotune
 from tests.games.coins import Coins
 
 from .comparisons import COMPARISONS, Comparison, Unavailable, legal

@@ -10,12 +10,14 @@ from unittest.mock import patch
 import torch
 
 import simulacrum
-from simulacrum import hooks, legal, timing
-from simulacrum.game import CPU
+from simulacrum import legal
 from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.ppo import PPO
 from simulacrum.learn.task import Task
-from simulacrum.timing import Call
+from simulacrum.players import fusing
+from simulacrum.rules.game import CPU
+from simulacrum.tools import timing
+from simulacrum.tools.timing import Call
 
 from . import clients
 
@@ -69,7 +71,7 @@ def _replay(sampling: bool, env: simulacrum.Env, **settings: Any) -> Call:
 
 def _often_used(call: Call) -> Call:
     """Past the point at which a scripted player or an action context is fused."""
-    with patch.object(hooks, "FUSE_AFTER", 0):
+    with patch.object(fusing, "FUSE_AFTER", 0):
         call()
     return call
 

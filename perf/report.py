@@ -17,10 +17,12 @@ from typing import Any
 import torch
 
 import simulacrum
-from simulacrum import canvas, registry, timing
 from simulacrum.cli.common import rate
-from simulacrum.files import write_atomically
-from simulacrum.game import CPU
+from simulacrum.envs import registry
+from simulacrum.rules import canvas
+from simulacrum.rules.game import CPU
+from simulacrum.support.files import write_atomically
+from simulacrum.tools import timing
 from tests.games import USER_GAMES
 from tests.games.coins import Coins
 

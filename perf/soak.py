@@ -13,11 +13,12 @@ import numpy as np
 import torch
 
 import simulacrum
-from simulacrum import registry, timing
 from simulacrum.backends.debug import check_invariants
-from simulacrum.backends.eager import EagerBackend
-from simulacrum.game import CPU
-from simulacrum.runner import optional_hook
+from simulacrum.backends.torch import EagerBackend
+from simulacrum.envs import registry
+from simulacrum.rules.game import CPU
+from simulacrum.rules.runner import optional_hook
+from simulacrum.tools import timing
 
 _ROWS_FOLLOWED = 3
 _INSPECTIONS = 10

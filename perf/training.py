@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from simulacrum.cli.common import rate
-from simulacrum.game import CPU
 from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.defaults import defaults_for
+from simulacrum.rules.game import CPU
 
 from .comparisons.learning import jax_round, our_round
 

@@ -1,5 +1,5 @@
 """Scalar references: one instance of each game, written from its spec and sharing no rules with the fast paths."""
 
-from simulacrum.scalar import ReferenceEnv
+from simulacrum.rules.reference import ReferenceEnv
 
 __all__ = ["ReferenceEnv"]

@@ -17,16 +17,16 @@ _register_games()
 
 if TYPE_CHECKING:
     from simulacrum import legal, math, rng
-    from simulacrum.adapters import Adapter
-    from simulacrum.batched import BatchedEnv, invariant
-    from simulacrum.env import Env
-    from simulacrum.episodes import EpisodeStats
+    from simulacrum.contract.outputs import Step
     from simulacrum.errors import FusionError, InvariantViolation, KernelMismatch
-    from simulacrum.factory import make
-    from simulacrum.outputs import Step
     from simulacrum.replay import ReplayBuffer
-    from simulacrum.scalar import ReferenceEnv
-    from simulacrum.scoring import score
+    from simulacrum.rules.batched import BatchedEnv, invariant
+    from simulacrum.rules.reference import ReferenceEnv
+    from simulacrum.runtime.env import Env
+    from simulacrum.runtime.episodes import EpisodeStats
+    from simulacrum.runtime.factory import make
+    from simulacrum.runtime.mixed.adapters import Adapter
+    from simulacrum.runtime.scoring import score
     from simulacrum.validation import ValidationError, validate
 
 __all__ = [
@@ -51,19 +51,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Adapter": "adapters",
+    "Adapter": "runtime.mixed.adapters",
     "ReplayBuffer": "replay",
-    "BatchedEnv": "batched",
-    "Env": "env",
-    "EpisodeStats": "episodes",
-    "score": "scoring",
+    "BatchedEnv": "rules.batched",
+    "Env": "runtime.env",
+    "EpisodeStats": "runtime.episodes",
+    "score": "runtime.scoring",
     "FusionError": "errors",
     "InvariantViolation": "errors",
     "KernelMismatch": "errors",
-    "ReferenceEnv": "scalar",
-    "Step": "outputs",
-    "invariant": "batched",
-    "make": "factory",
+    "ReferenceEnv": "rules.reference",
+    "Step": "contract.outputs",
+    "invariant": "rules.batched",
+    "make": "runtime.factory",
     "validate": "validation",
     "ValidationError": "validation",
 }

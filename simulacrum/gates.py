@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from simulacrum.timing import Spread
+    from simulacrum.tools.timing import Spread
 
 _ROUNDS = 15
 _ROUND_SECONDS = 0.04
@@ -37,7 +37,8 @@ def gate(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., "Sprea
     """
     import torch
 
-    from simulacrum import Env, timing
+    from simulacrum.runtime.env import Env
+    from simulacrum.tools import timing
 
     def compare(ours: Any, baseline: Any, *, at_least: float, device: Any = "cpu") -> "Spread":
         place = next((x.device for x in (ours, baseline) if isinstance(x, Env)), torch.device(device))

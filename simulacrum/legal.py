@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from simulacrum.dynamo import uncompiled
-from simulacrum.kernels import legal as kernels
-from simulacrum.outputs import check_buffer, check_disjoint
-from simulacrum.settings import whole_number
-from simulacrum.torch_internals import assert_on_device
+from simulacrum.contract.outputs import check_buffer, check_disjoint
+from simulacrum.kernels.library import legal as kernels
+from simulacrum.support.arguments import whole_number
+from simulacrum.support.dynamo import uncompiled
+from simulacrum.support.torch_internals import assert_on_device
 
 __all__ = ["first", "from_words", "pack", "pack_and_sample", "sample", "sample_logits", "to_words"]
 

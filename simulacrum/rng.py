@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum import math, primitives
-from simulacrum.primitives import signed, top_bits
+from simulacrum import math
+from simulacrum.math import primitives
+from simulacrum.math.primitives import signed, top_bits
 
 KEY_DOMAIN = 0x5EED5EED5EED5EED
 DRAW_DOMAIN = 0xD4A45EEDD4A45EED

@@ -18,13 +18,16 @@ from unittest import mock
 import torch
 import triton
 
-from simulacrum import ReplayBuffer, hooks, legal, make, registry
+from simulacrum import ReplayBuffer, legal, make
 from simulacrum.backends import triton as backend
 from simulacrum.backends.fused import Fusion
-from simulacrum.factory import describe
-from simulacrum.kernels import compiling, disassembly, lanes, triton_internals
+from simulacrum.envs import registry
+from simulacrum.kernels import lanes
+from simulacrum.kernels.gpu import compiling, disassembly, triton_internals
 from simulacrum.kernels.lanes.on_triton import TritonProgram
 from simulacrum.learn import dqn, ppo
+from simulacrum.players import fusing
+from simulacrum.runtime.factory import describe
 
 from .games import USER_GAMES
 from .games.coins import Coins
@@ -85,7 +88,7 @@ def use_every_lane_kernel():
     mask, seeds = torch.ones(2, 527, dtype=torch.bool), torch.arange(2)
     legal.pack_and_sample(mask, seeds), legal.first(mask), legal.from_words(legal.to_words(mask), 527)
     legal.sample_logits(mask.half(), mask, seeds)
-    with mock.patch.object(hooks, "FUSE_AFTER", 0):
+    with mock.patch.object(fusing, "FUSE_AFTER", 0):
         for name, player in (("connect_four", "greedy"), ("leduc", "value"), ("bucket_brigade", "liar")):
             env = make(name, 2)
             env.reset(), env.scripted_actions(player), env.interface.masked and env.legal_actions()

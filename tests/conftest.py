@@ -10,7 +10,7 @@ from simulacrum.backends import fused
 from simulacrum.kernels import lanes
 
 from . import emulated_gpu
-from .support import BACKENDS, DEVICE_OF, REAL_GPU
+from .helpers import BACKENDS, DEVICE_OF, REAL_GPU
 
 if os.environ.get("PYTEST_XDIST_WORKER"):  # The workers already fill the cores.
     torch.set_num_threads(1)

@@ -15,18 +15,18 @@ from gymnasium import spaces
 from torch.nn import functional as F
 
 from simulacrum import BatchedEnv, rng
-from simulacrum.actions import ActionSpec
 from simulacrum.backends.fused import FusedBackend, Fusion
 from simulacrum.backends.simd import SimdKernel
-from simulacrum.devices import resolve_device
-from simulacrum.env import Env
-from simulacrum.factory import describe
-from simulacrum.fuser.ir import dtype_interval
-from simulacrum.fuser.ranges import cells_of
-from simulacrum.kernels import simd
-from simulacrum.kernels.design import Tuning
+from simulacrum.contract.actions import ActionSpec
+from simulacrum.fuser.ir.nodes import dtype_interval
+from simulacrum.fuser.passes.ranges import cells_of
+from simulacrum.kernels import cpu
+from simulacrum.kernels.gpu.definition import Tuning
+from simulacrum.runtime.env import Env
+from simulacrum.runtime.factory import describe
+from simulacrum.support.devices import resolve_device
 
-from .support import DEVICE_OF, assert_same, make
+from .helpers import DEVICE_OF, assert_same, make
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOATS = (torch.float32, torch.float64)
@@ -392,10 +392,10 @@ def fused_envs(rules, seed, backends, n):
     limits = {cell: dtype_interval(dtype) for name, dtype in wild.items() for cell in cells_of(game, name)}
     for backend in backends:
         if backend == "simd":
-            host = simd.Machine.host()
-            machine = choose.choice([host, host, simd.Machine.level("baseline")]) if host.vector_bits > 128 else host
+            host = cpu.Machine.host()
+            machine = choose.choice([host, host, cpu.Machine.level("baseline")]) if host.vector_bits > 128 else host
             kernel = SimdKernel(
-                fusion, limits, simd.Tuning(choose.choice([8, 8, 16, 32]), choose.choice([2, 4, 8]), 32), machine
+                fusion, limits, cpu.Tuning(choose.choice([8, 8, 16, 32]), choose.choice([2, 4, 8]), 32), machine
             )
         else:
             from simulacrum.backends.triton import generated_kernel

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from .support import ROOT, run_python
+from .helpers import ROOT, run_python
 
 PAGES = [path for path in (ROOT / "README.md", ROOT / "spec.md", *sorted(ROOT.glob("docs/**/*.md")))]
 

@@ -8,7 +8,7 @@ import torch
 
 from simulacrum import legal
 
-from .support import assert_same
+from .helpers import assert_same
 
 
 def unsigned(numbers, device="cpu"):

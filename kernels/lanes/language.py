@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from simulacrum.primitives import signed
+from simulacrum.math.primitives import signed
 
 from ..scope import Value, stored_type
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from ..cpu import Machine, tensor_function
+from ..cpu.code import Function, Module, vector_literal, vector_type
+from ..cpu.ops import VectorOps
+from ..cpu.tensor_function import TensorFunction
 from ..scope import Value
-from ..simd import Machine, tensor_function
-from ..simd.code import Function, Module, vector_literal, vector_type
-from ..simd.ops import VectorOps
-from ..simd.tensor_function import TensorFunction
 from .language import Address, Lane, Lanes
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum import primitives
-from simulacrum.exact.elementwise import writes_in_order
+from simulacrum.math import primitives
+from simulacrum.rules.exact.elementwise import writes_in_order
 
 from ..scope import Value
 from .language import Address, Lane, Lanes

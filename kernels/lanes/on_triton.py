@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from triton.compiler import CompiledKernel
 
-from .. import compiling
-from ..generate.ops import Source, TritonOps, load_source, triton_type
+from ..gpu import compiling
+from ..gpu.ops import Source, TritonOps, load_source, triton_type
 from ..scope import Value
 from .language import Address, Lane, Lanes
 
@@ -15,7 +15,7 @@ _HEADER = """\
 import triton
 import triton.language as tl
 
-from simulacrum.kernels import triton_parts
+from simulacrum.kernels.gpu import triton_parts
 
 fmod, mix = triton_parts.fmod, triton_parts.mix
 

@@ -11,8 +11,8 @@ import torch
 import triton
 from torch import Tensor
 
-from simulacrum.compare import first_difference
 from simulacrum.errors import KernelUnavailable
+from simulacrum.support.tensors import first_difference
 
 from .language import Array, Lane, Lanes
 from .on_torch import TorchLanes

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 import simulacrum
-from simulacrum import timing
-from simulacrum.devices import resolve_device
-from simulacrum.timing import Call
+from simulacrum.support.devices import resolve_device
+from simulacrum.tools import timing
+from simulacrum.tools.timing import Call
 
 Pair = tuple[Call, Call]
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 import simulacrum
-from simulacrum import timing
-from simulacrum.compare import first_difference, leaves
-from simulacrum.timing import Call
+from simulacrum.support.tensors import first_difference, leaves
+from simulacrum.tools import timing
+from simulacrum.tools.timing import Call
 from tests.games import GeneratedForager
 from tests.games.coins import Coins
 

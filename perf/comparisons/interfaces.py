@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import simulacrum
-from simulacrum import timing
+from simulacrum.tools import timing
 
 from .. import clients
 from .base import Comparison, Pair, each, need, stepper

@@ -13,8 +13,8 @@ import torch
 
 import simulacrum
 from simulacrum.learn.config import PPOConfig
+from simulacrum.learn.distributed import World
 from simulacrum.learn.ppo import PPO
-from simulacrum.learn.world import World
 
 from ..rivals import ppo as rivals
 from .base import Comparison, Pair, each, need

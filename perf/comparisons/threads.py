@@ -9,8 +9,8 @@ import torch
 import simulacrum
 from simulacrum import legal
 from simulacrum.learn import ppo
-from simulacrum.learn.world import World
-from simulacrum.timing import Call
+from simulacrum.learn.distributed import World
+from simulacrum.tools.timing import Call
 
 from .base import Comparison, Pair, each, stepper
 

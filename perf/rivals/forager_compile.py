@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.primitives import signed, splitmix, top_bits
+from simulacrum.math.primitives import signed, splitmix, top_bits
 
 State = dict[str, Tensor]
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from simulacrum import primitives, rng
+from simulacrum import rng
+from simulacrum.math import primitives
 
 from .jax_setup import jax
 

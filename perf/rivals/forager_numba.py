@@ -7,7 +7,8 @@ import numpy as np
 from numpy import uint64
 from torch import Tensor
 
-from simulacrum import primitives, rng
+from simulacrum import rng
+from simulacrum.math import primitives
 
 INCREMENT = uint64(primitives.MIX_INCREMENT)
 FIRST, SECOND = (uint64(multiplier) for _, multiplier in primitives.MIX_ROUNDS)

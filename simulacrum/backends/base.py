@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from simulacrum.guide import Guide, RulesGuide
-from simulacrum.interface import Interface
-from simulacrum.outputs import output_source
-from simulacrum.rows import Packed
+from simulacrum.contract.interface import Interface
+from simulacrum.contract.outputs import output_source
+from simulacrum.contract.snapshot import Packed
+from simulacrum.players.action_guide import Guide, RulesGuide
 
 
 class Backend(ABC):

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from simulacrum.backends.base import Backend
-from simulacrum.backends.eager import EagerBackend
-from simulacrum.compare import first_difference
+from simulacrum.backends.torch import EagerBackend
+from simulacrum.contract.outputs import as_view
 from simulacrum.errors import InvariantViolation, KernelMismatch
-from simulacrum.files import write_atomically
-from simulacrum.game import Game
-from simulacrum.outputs import as_view
-from simulacrum.runner import running_rules
+from simulacrum.rules.game import Game
+from simulacrum.rules.runner import running_rules
+from simulacrum.support.files import write_atomically
+from simulacrum.support.tensors import first_difference
 
 
 def check_invariants(backend: EagerBackend, failures_dir: str | Path | None = None) -> None:

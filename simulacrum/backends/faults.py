@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from simulacrum.actions import ActionSpec
+from simulacrum.contract.actions import ActionSpec
 from simulacrum.errors import BAD_ENTRY, BAD_VALUE, FAULT_CODE, FAULT_ROW, RECORD_COLUMNS
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.backends.base import Backend
-from simulacrum.backends.eager import EagerBackend
-from simulacrum.compare import first_difference
+from simulacrum.backends.torch import EagerBackend
 from simulacrum.errors import BadAction, KernelMismatch
-from simulacrum.fuser.ir import Cell, Interval
-from simulacrum.game import CPU
+from simulacrum.fuser.ir.nodes import Cell, Interval
+from simulacrum.rules.game import CPU
+from simulacrum.support.tensors import first_difference
 
 _LONGEST_SKIP = 10_000
 

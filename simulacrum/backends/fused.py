@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum import cache
 from simulacrum.backends.base import Backend
-from simulacrum.backends.eager import EagerBackend
 from simulacrum.backends.first_use import check_against_rules
 from simulacrum.backends.memory import Memory, unpack_rows
-from simulacrum.fuser.builder import Builder
-from simulacrum.fuser.intervals import hull
-from simulacrum.fuser.ir import Cell, Interval
-from simulacrum.fuser.layout import Layout
-from simulacrum.fuser.plan import Plan, Target, make_plan
-from simulacrum.fuser.trace import trace
-from simulacrum.game import Game
-from simulacrum.rows import Packed
+from simulacrum.backends.torch import EagerBackend
+from simulacrum.contract.snapshot import Packed
+from simulacrum.fuser.ir.builder import Builder
+from simulacrum.fuser.ir.intervals import hull
+from simulacrum.fuser.ir.nodes import Cell, Interval
+from simulacrum.fuser.passes.layout import Layout
+from simulacrum.fuser.passes.plan import Plan, Target, make_plan
+from simulacrum.fuser.tracing.trace import trace
+from simulacrum.rules.game import Game
+from simulacrum.support import cache
 
 Limits = Mapping[Cell, Interval]
 

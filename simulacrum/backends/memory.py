@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from simulacrum.fuser.intervals import contains
-from simulacrum.fuser.ir import Cell, Interval, guard_elements
-from simulacrum.fuser.layout import INTEGERS, Array, Layout, Slot
-from simulacrum.game import Game
-from simulacrum.kernels import snapshots
+from simulacrum.fuser.ir.intervals import contains
+from simulacrum.fuser.ir.nodes import Cell, Interval, guard_elements
+from simulacrum.fuser.passes.layout import INTEGERS, Array, Layout, Slot
+from simulacrum.kernels.library import snapshots
+from simulacrum.rules.game import Game
 
 
 def guarded(array: Array, rows: int, device: torch.device) -> Tensor:

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum import cache
 from simulacrum.backends.faults import in_row
 from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
 from simulacrum.backends.memory import Memory
-from simulacrum.fuser import rewrites
-from simulacrum.fuser.ir import walk
-from simulacrum.fuser.plan import Plan, Target
-from simulacrum.game import CPU
-from simulacrum.kernels import simd
+from simulacrum.fuser.ir.nodes import walk
+from simulacrum.fuser.passes import rewrites
+from simulacrum.fuser.passes.plan import Plan, Target
+from simulacrum.kernels import cpu
+from simulacrum.rules.game import CPU
+from simulacrum.support import cache
 
 _REWRITES = (
     rewrites.sum_in_integers,
@@ -28,20 +28,20 @@ _REWRITES = (
 )
 
 
-def target_for(machine: simd.Machine) -> Target:
+def target_for(machine: cpu.Machine) -> Target:
     narrow = [rewrites.conversion_in_halves] if machine.vector_bits < 512 else []
     no_permutes = [rewrites.table_as_selects] if machine.vector_bits < 256 else []
     return Target(word_bits=8, rewrites=(*_REWRITES, *narrow, *no_permutes), holds_bad_rows=False)
 
 
-def default_tuning(plan: Plan, machine: simd.Machine) -> simd.Tuning:
+def default_tuning(plan: Plan, machine: cpu.Machine) -> cpu.Tuning:
     # Wide programs hold more values than there are registers anyway, and fewer lanes compile faster.
     # A load for each lane is a loop above 8 lanes, and LLVM's time grows with the square of the loops.
     loads = sum(node.op in ("read", "element") for node in walk(plan.sweeps["step"].roots()))
     lanes = 8 if loads > 100 or plan.operations >= 5000 else 32 if plan.operations < 1500 else 16
     row_bytes = plan.layout.bytes_per_row + sum(spec.nbytes for spec in plan.game.outputs)
     tile = max(lanes, min(2048, 2 ** (2**18 // row_bytes).bit_length() // 2))
-    return simd.Tuning(lanes, min(lanes, 8 if machine.vector_bits > 128 and not plan.layout.arrays else 4), tile)
+    return cpu.Tuning(lanes, min(lanes, 8 if machine.vector_bits > 128 and not plan.layout.arrays else 4), tile)
 
 
 class SimdKernel(Kernel):
@@ -61,17 +61,17 @@ class SimdKernel(Kernel):
         self,
         fusion: Fusion,
         at_least: Limits,
-        tuning: simd.Tuning | None = None,
-        machine: simd.Machine | None = None,
+        tuning: cpu.Tuning | None = None,
+        machine: cpu.Machine | None = None,
     ) -> None:
-        self.machine = machine or simd.Machine.host()
+        self.machine = machine or cpu.Machine.host()
         self.plan = fusion.plan(target_for(self.machine), at_least)
         self.tuning = tuning or default_tuning(self.plan, self.machine)
         self.game, self.layout, self.restarts_alone = fusion.game, self.plan.layout, fusion.restarts_alone
         self.layout.lanes = self.tuning.lanes
         # Some whole blocks and a short one. The torch rules are slow on a large grid, so that gets fewer.
         self.check_rows = (3 if self.layout.bytes_per_row < 2048 else 1) * self.tuning.lanes + 5
-        self.source = simd.emit_module(self.plan, self.machine, self.tuning)
+        self.source = cpu.emit_module(self.plan, self.machine, self.tuning)
 
     def identity(self) -> object:
         return self.source, [table.digest for table in self.plan.tables], self.machine
@@ -80,7 +80,7 @@ class SimdKernel(Kernel):
         return f"{self.machine.cpu} with {os.cpu_count()} cores"
 
     def versions(self) -> dict[str, str]:
-        return {"llvmlite": simd.llvm_version(), "torch": str(torch.__version__)}
+        return {"llvmlite": cpu.llvm_version(), "torch": str(torch.__version__)}
 
     def allows(self, tuning: Any) -> bool:
         """A winner's threads are only a cap, so it still holds when torch is allowed fewer."""
@@ -88,11 +88,11 @@ class SimdKernel(Kernel):
 
     @functools.cached_property
     def _code(self) -> bytes:
-        return cache.read(self.key(CPU)) or simd.compile_object(self.source, self.machine)
+        return cache.read(self.key(CPU)) or cpu.compile_object(self.source, self.machine)
 
     @functools.cached_property
-    def entries(self) -> dict[str, simd.launch.Entry]:
-        return simd.launch.load(self._code, simd.entries(self.plan))
+    def entries(self) -> dict[str, cpu.launch.Entry]:
+        return cpu.launch.load(self._code, cpu.entries(self.plan))
 
     def artifact(self) -> bytes:
         return self._code
@@ -109,9 +109,9 @@ class SimdLauncher(Launcher):
         self._n = n
         self._dtype_numbers = {dtype: number for number, dtype in enumerate(game.actions.kernel_dtypes)}
         operations = n * _work_per_row(plan)
-        self.max_threads = min(kernel.tuning.threads or simd.threads.worthwhile(operations), self.memory.blocks)
+        self.max_threads = min(kernel.tuning.threads or cpu.threads.worthwhile(operations), self.memory.blocks)
 
-        neutral = game.actions.neutral.to(simd.action_scratch_dtype(game.actions))
+        neutral = game.actions.neutral.to(cpu.action_scratch_dtype(game.actions))
         self._actions = neutral.expand(self.memory.rows, *neutral.shape).contiguous()
         self._spares = [
             torch.empty((kernel.layout.lanes, *s.shape), dtype=s.dtype, device=device) for s in game.outputs
@@ -122,8 +122,8 @@ class SimdLauncher(Launcher):
 
         self._calls = {name: entry.caller(operations, self.max_threads) for name, entry in kernel.entries.items()}
         self._step = self._calls["step"]
-        self._step_table = simd.launch.table_packer(simd.Argument.OUTPUTS + len(game.outputs))
-        self._reset_table = simd.launch.table_packer(simd.Argument.OUTPUTS + len(game.view))
+        self._step_table = cpu.launch.table_packer(cpu.Argument.OUTPUTS + len(game.outputs))
+        self._reset_table = cpu.launch.table_packer(cpu.Argument.OUTPUTS + len(game.view))
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         given, dtype = actions.data_ptr(), self._dtype_numbers[actions.dtype]
@@ -143,7 +143,7 @@ class SimdLauncher(Launcher):
         else:
             table = self._step_table(self._n, self._pointers_address, given, dtype, *map(_address, out))
         if status := self._step(table):
-            if status == simd.BAD_ACTION:
+            if status == cpu.BAD_ACTION:
                 self.raise_if_bad(actions)
             self._raise_fault(status)
 
@@ -159,12 +159,12 @@ class SimdLauncher(Launcher):
             self._calls["refresh"](_refresh_table(self._n, self._pointers_address, 0, 0))
 
     def _raise_fault(self, status: int) -> None:
-        row, code = divmod(status - 1, simd.FAULT_CODES)
+        row, code = divmod(status - 1, cpu.FAULT_CODES)
         raise in_row(self.kernel.plan.faults[code], row)
 
 
 _address = Tensor.data_ptr
-_refresh_table = simd.launch.table_packer(simd.Argument.OUTPUTS)
+_refresh_table = cpu.launch.table_packer(cpu.Argument.OUTPUTS)
 
 
 def _work_per_row(plan: Plan) -> int:

@@ -9,23 +9,29 @@ import torch
 import triton
 from torch import Tensor
 
-from simulacrum import registry
 from simulacrum.backends.faults import FaultLog
 from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
 from simulacrum.backends.memory import Memory, guarded
-from simulacrum.game import Game
-from simulacrum.kernels import compiling, design, generate, triton_parts
+from simulacrum.envs import registry
+from simulacrum.kernels.gpu import compiling, definition, generate, triton_parts
+from simulacrum.rules.game import Game
 
 _MAX_OPERATIONS_TO_COALESCE = 1200
 
 
-def hand_written_kernel(game: Game, n: int, tuning: design.Tuning | None = None) -> "TritonKernel | None":
+def hand_written_kernel(game: Game, n: int, tuning: definition.Tuning | None = None) -> "TritonKernel | None":
     entry = registry.entry_of(game.rules)
-    made = entry and entry.triton_kernel and registry.load(entry.triton_kernel)(game, tuning or design.narrow_tuning(n))
+    made = (
+        entry
+        and entry.triton_kernel
+        and registry.load(entry.triton_kernel)(game, tuning or definition.narrow_tuning(n))
+    )
     return TritonKernel(game, made, restarts_alone=True) if made else None
 
 
-def generated_kernel(fusion: Fusion, n: int, at_least: Limits, tuning: design.Tuning | None = None) -> "TritonKernel":
+def generated_kernel(
+    fusion: Fusion, n: int, at_least: Limits, tuning: definition.Tuning | None = None
+) -> "TritonKernel":
     plan = fusion.plan(generate.TARGET, at_least)
     made = generate.generate(plan, tuning or generate.default_tuning(plan, n))
     return TritonKernel(fusion.game, made, fusion.restarts_alone)
@@ -34,7 +40,7 @@ def generated_kernel(fusion: Fusion, n: int, at_least: Limits, tuning: design.Tu
 class TritonKernel(Kernel):
     backend = "triton"
 
-    def __init__(self, game: Game, made: design.Design, restarts_alone: bool) -> None:
+    def __init__(self, game: Game, made: definition.Design, restarts_alone: bool) -> None:
         self.game, self.design, self.layout, self.restarts_alone = game, made, made.layout, restarts_alone
         self.check_rows = made.tuning.block + 5
         self.check_steps = 4 if compiling.interpreting() else 48
@@ -65,7 +71,7 @@ class TritonKernel(Kernel):
     def neighbours(self, tuning: Any) -> list[Any]:
         """First the same rows a thread on more or fewer warps, and resetting every lane."""
         scaled = [
-            design.Tuning(
+            definition.Tuning(
                 tuning.block * warps // tuning.warps,
                 warps,
                 max(1, tuning.reset_lanes * warps // tuning.warps),

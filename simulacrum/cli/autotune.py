@@ -38,7 +38,9 @@ def _search(
     from rich.progress import BarColumn, Progress
     from rich.table import Table
 
-    from simulacrum import autotune, factory, timing, tunings
+    from simulacrum.backends import tunings
+    from simulacrum.runtime import factory
+    from simulacrum.tools import autotune, timing
 
     backend = backend or factory.fastest_backend(device)
     if obstacle := factory.why_unavailable(backend, device) if backend in ("triton", "simd") else "tune triton or simd":
@@ -74,7 +76,8 @@ def _search(
 
 
 def _show_or_clear(env: str | None, clear: bool) -> dict[str, Any]:
-    from simulacrum import registry, tunings
+    from simulacrum.backends import tunings
+    from simulacrum.envs import registry
 
     name = env and registry.rules_named(env).__name__
     entries = []

@@ -35,9 +35,10 @@ def bench(
     from rich.console import Console
     from rich.table import Table
 
-    from simulacrum import FusionError, make, timing
+    from simulacrum import FusionError, make
     from simulacrum.errors import KernelUnavailable
-    from simulacrum.factory import available_backends
+    from simulacrum.runtime.factory import available_backends
+    from simulacrum.tools import timing
 
     place = chosen_device(device)
     if threads:

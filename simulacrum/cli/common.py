@@ -11,6 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
+import simulacrum
+from simulacrum import kernels
+
 EnvName = Annotated[str, typer.Argument(metavar="ENV", help="A built-in env's name, or file.py:Class.")]
 EnvNames = Annotated[
     list[str],
@@ -47,7 +50,7 @@ def make_options(settings: Sequence[str] | None) -> dict[str, Any]:
         except (ValueError, SyntaxError):
             options[name] = {"true": True, "false": False, "null": None}.get(text, text)
     if isinstance(options.get("action_space"), int | list | tuple):
-        from simulacrum.actions import discrete_space
+        from simulacrum.contract.actions import discrete_space
 
         options["action_space"] = discrete_space(options["action_space"])
     return options
@@ -61,7 +64,7 @@ def chosen_device(device: str | None, by_rank: bool = False) -> Any:
     """Under torchrun, each process of a machine takes the GPU of its own number."""
     import torch
 
-    from simulacrum.devices import resolve_device
+    from simulacrum.support.devices import resolve_device
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     return resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if by_rank and device == "cuda" else device)
@@ -86,7 +89,7 @@ def rate(per_second: float) -> str:
 def explain(error: Exception) -> str:
     """One line for what we refused; the whole traceback for what went wrong elsewhere, such as in the rules."""
     raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-    ours = raised_in.is_relative_to(Path(__file__).parents[1]) or raised_in.parent.parent.name == "kernels"
+    ours = any(raised_in.is_relative_to(Path(str(package.__file__)).parent) for package in (simulacrum, kernels))
     if ours and isinstance(error, _EXPECTED) and not os.environ.get("SIMULACRUM_TRACEBACK"):
         return f"error: {error}"
     return "".join(traceback.format_exception(error))

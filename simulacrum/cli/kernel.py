@@ -21,8 +21,9 @@ def kernel(
         raise ValueError("--backend must be triton or simd, and --assembly needs simd")
     from simulacrum.backends.fused import Fusion
     from simulacrum.backends.simd import SimdKernel
-    from simulacrum.factory import describe
-    from simulacrum.kernels import generate, simd
+    from simulacrum.kernels import cpu
+    from simulacrum.kernels.gpu import generate
+    from simulacrum.runtime.factory import describe
 
     game = describe(env, num_envs, **options)
     if backend == "triton":
@@ -31,7 +32,7 @@ def kernel(
     else:
         built = SimdKernel(Fusion(game), {})
         plan, comment = built.plan, "#" if assembly else ";"
-        source = simd.compile_object(built.source, built.machine, assembly=True) if assembly else built.source
+        source = cpu.compile_object(built.source, built.machine, assembly=True) if assembly else built.source
     figures = {
         "state_bytes": plan.layout.bytes_per_row,
         "bytes_per_step": game.bytes_per_step(plan.layout.traffic),

@@ -49,8 +49,8 @@ def train(
     config = None if resume and not algo else _config(algo or "ppo", given)
     from simulacrum.learn import loop
     from simulacrum.learn.checkpoints import algorithm_of
+    from simulacrum.learn.distributed import launched_by_torchrun
     from simulacrum.learn.loading import LEARNERS
-    from simulacrum.learn.world import launched_by_torchrun
 
     distributed = launched_by_torchrun()
     config = config or _config("ppo" if distributed else algorithm_of(resume), given)
@@ -121,7 +121,7 @@ def _plain_lines() -> Iterator[Callable[[Any], None]]:
 
 
 def _print_result(name: str, result: Any, place: Any) -> None:
-    from simulacrum.scoring import Estimate
+    from simulacrum.runtime.scoring import Estimate
 
     def shown(entry: dict[str, float]) -> str:
         wins = f", wins {entry['wins']:.1%}" if "wins" in entry else ""

@@ -41,9 +41,10 @@ def watch(
         raise ValueError(f"--gif must name a .gif file, got {gif}")
     if gif and steps > _MOST_FRAMES_IN_A_GIF:
         raise ValueError(f"a GIF holds at most {_MOST_FRAMES_IN_A_GIF:,} steps")
-    from simulacrum import make, watching
+    from simulacrum import make
     from simulacrum.learn.checkpoints import Checkpoint
     from simulacrum.learn.loading import load_policy
+    from simulacrum.tools import watching
 
     saved = Checkpoint.read(checkpoint) if checkpoint else None
     with saved.explaining() if saved else nullcontext():

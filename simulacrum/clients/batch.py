@@ -12,9 +12,9 @@ from simulacrum.clients import rendering
 from simulacrum.clients.holding import copy_rows
 from simulacrum.clients.host import Host
 from simulacrum.clients.spaces import seats_act_at_once
-from simulacrum.factory import make
-from simulacrum.outputs import as_observation
-from simulacrum.settings import real_number, whole_number
+from simulacrum.contract.outputs import as_observation
+from simulacrum.runtime.factory import make
+from simulacrum.support.arguments import real_number, whole_number
 
 Seed = int | Sequence[int | None] | np.ndarray | None
 Arrays = list[np.ndarray]

@@ -12,9 +12,9 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from simulacrum.batched import BatchedEnv
 from simulacrum.clients import rendering
 from simulacrum.clients.batch import Batch, Seed, first_info, row_of
+from simulacrum.rules.batched import BatchedEnv
 
 _NO_LIMIT = 2**62
 _METADATA = {"render_modes": list(rendering.MODES), "render_fps": rendering.FPS}

@@ -8,7 +8,7 @@ import torch
 
 from simulacrum.backends.fused import FusedBackend
 from simulacrum.backends.memory import Memory
-from simulacrum.env import Env
+from simulacrum.runtime.env import Env
 
 _FEW_ROWS = 64  # Up to here, making views costs more than it saves.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from simulacrum.clients.holding import RowHolder
 from simulacrum.clients.spaces import observation_spaces
-from simulacrum.env import Env
+from simulacrum.runtime.env import Env
 
 # Up to this many bytes, copying out of fixed buffers is quicker than wrapping new tensors as arrays.
 COPIED_UP_TO = 2**16

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium
 
-from simulacrum.registry import GAMES
+from simulacrum.envs.registry import GAMES
 
 _ALIASES = {"cartpole": ["CartPole"]}  # Gymnasium's own spelling.
 _PARAMS = {"bucket_brigade": {"single_agent": True}}

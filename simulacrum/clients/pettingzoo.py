@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from simulacrum.clients import rendering
 from simulacrum.clients.batch import Batch, first_info, row_of
 from simulacrum.clients.spaces import observation_spaces, seats_act_at_once, seen_by_all, space_of_seat
-from simulacrum.extras import optional
+from simulacrum.support.extras import optional
 
 if TYPE_CHECKING:
     import pettingzoo

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from simulacrum import watching
-from simulacrum.canvas import Canvas
-from simulacrum.env import Env
-from simulacrum.game import Game
+from simulacrum.rules.canvas import Canvas
+from simulacrum.rules.game import Game
+from simulacrum.runtime.env import Env
+from simulacrum.tools import watching
 
 MODES = ("human", "rgb_array", "ansi")
 FPS = 25

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from simulacrum.clients.batch import Batch, row_of
-from simulacrum.extras import optional
+from simulacrum.support.extras import optional
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv

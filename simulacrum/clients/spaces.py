@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from simulacrum.interface import Interface
+from simulacrum.contract.interface import Interface
 
 
 def observation_spaces(game: Interface) -> list[Space]:

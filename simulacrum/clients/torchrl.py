@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from simulacrum.backends.base import by_row
-from simulacrum.clients.torchrl_layout import FLAGS, Layout
-from simulacrum.devices import resolve_device
-from simulacrum.extras import optional
-from simulacrum.factory import make
+from simulacrum.clients.torchrl_format import FLAGS, Layout
+from simulacrum.runtime.factory import make
+from simulacrum.support.devices import resolve_device
+from simulacrum.support.extras import optional
 
 if TYPE_CHECKING:
     from torchrl.envs import EnvBase

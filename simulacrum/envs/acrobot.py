@@ -9,10 +9,10 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.batched import BatchedEnv, invariant
-from simulacrum.canvas import BLUE, FAINT, ORANGE, Canvas
 from simulacrum.envs.pendulum import wrapped
-from simulacrum.settings import real_number
+from simulacrum.rules.batched import BatchedEnv, invariant
+from simulacrum.rules.canvas import BLUE, FAINT, ORANGE, Canvas
+from simulacrum.support.arguments import real_number
 
 MAX_SPEEDS = (4 * math.pi, 9 * math.pi)
 DT = 0.2

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.batched import BatchedEnv
-from simulacrum.canvas import BLUE, FAINT, ORANGE, Canvas
-from simulacrum.settings import positive_number, real_number
+from simulacrum.rules.batched import BatchedEnv
+from simulacrum.rules.canvas import BLUE, FAINT, ORANGE, Canvas
+from simulacrum.support.arguments import positive_number, real_number
 
 X_LIMIT = 2.4
 THETA_LIMIT = 12 * 2 * math.pi / 360

@@ -10,8 +10,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from simulacrum.batched import BatchedEnv, invariant
-from simulacrum.canvas import BACKGROUND, BLUE, RED, YELLOW, Canvas
+from simulacrum.rules.batched import BatchedEnv, invariant
+from simulacrum.rules.canvas import BACKGROUND, BLUE, RED, YELLOW, Canvas
 
 ROWS, COLUMNS, LINE = 6, 7, 4
 DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1))

@@ -11,9 +11,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.batched import BatchedEnv, invariant
-from simulacrum.canvas import BLUE, FAINT, GREEN, INK, RED, Canvas
-from simulacrum.settings import flag, real_number, whole_number
+from simulacrum.rules.batched import BatchedEnv, invariant
+from simulacrum.rules.canvas import BLUE, FAINT, GREEN, INK, RED, Canvas
+from simulacrum.support.arguments import flag, real_number, whole_number
 
 MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
 

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.batched import BatchedEnv, invariant
-from simulacrum.canvas import BACKGROUND, BLUE, FAINT, INK, YELLOW, Canvas
+from simulacrum.rules.batched import BatchedEnv, invariant
+from simulacrum.rules.canvas import BACKGROUND, BLUE, FAINT, INK, YELLOW, Canvas
 
 FOLD, CALL, RAISE = range(3)
 MOST_RAISES = 2

@@ -8,9 +8,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.batched import BatchedEnv, invariant
-from simulacrum.canvas import FAINT, GREEN, ORANGE, Canvas
-from simulacrum.settings import real_number
+from simulacrum.rules.batched import BatchedEnv, invariant
+from simulacrum.rules.canvas import FAINT, GREEN, ORANGE, Canvas
+from simulacrum.support.arguments import real_number
 
 LEFT_WALL, GOAL, RIGHT_END = -1.2, 0.5, 0.6
 MAX_SPEED = 0.07

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.batched import BatchedEnv, invariant
-from simulacrum.canvas import BLUE, ORANGE, Canvas
-from simulacrum.settings import positive_number, real_number
+from simulacrum.rules.batched import BatchedEnv, invariant
+from simulacrum.rules.canvas import BLUE, ORANGE, Canvas
+from simulacrum.support.arguments import positive_number, real_number
 
 MAX_SPEED = 8.0
 MAX_TORQUE = 2.0

@@ -8,10 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from simulacrum import archive, snapshot
-from simulacrum.env import Env
-from simulacrum.scoring import Lineup
-from simulacrum.settings import whole_number
+from simulacrum.contract import state_dict
+from simulacrum.runtime.env import Env
+from simulacrum.runtime.scoring import Lineup
+from simulacrum.support import archive
+from simulacrum.support.arguments import whole_number
 
 FORMAT = archive.Format("agent", 1)
 
@@ -47,7 +48,7 @@ class Agent(ABC):
     def save(self, path: str | Path) -> None:
         """All that it needs to go on exactly, in one safetensors file, written atomically."""
         header, tensors = self.state()
-        common = {"kind": type(self).__name__, "env": snapshot.config_of(self.env.interface)["env"]}
+        common = {"kind": type(self).__name__, "env": state_dict.config_of(self.env.interface)["env"]}
         archive.write(Path(path).expanduser(), FORMAT, {**common, "training": self.training, "own": header}, tensors)
 
     def load(self, path: str | Path) -> None:

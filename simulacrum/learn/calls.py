@@ -8,8 +8,8 @@ from itertools import groupby
 
 import torch
 
-from simulacrum import cuda_graphs
 from simulacrum.kernels import lanes
+from simulacrum.support import cuda_graphs
 
 Call = Callable[[], object]
 

@@ -11,11 +11,12 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from simulacrum import archive, snapshot
-from simulacrum.actions import as_literal, discrete_space
-from simulacrum.env import Env
+from simulacrum.contract import state_dict
+from simulacrum.contract.actions import as_literal, discrete_space
 from simulacrum.learn.config import CONFIGS, Config
-from simulacrum.learn.world import World
+from simulacrum.learn.distributed import World
+from simulacrum.runtime.env import Env
+from simulacrum.support import archive
 
 FILE_NAME = "checkpoint.safetensors"
 FORMAT = archive.Format("checkpoint", 1)
@@ -104,7 +105,7 @@ class Checkpoint:
     def check_options(self, described: Mapping[str, Any]) -> None:
         """For an env with no saved state, which would otherwise be what notices a change."""
         if self.described is not None:
-            for name, saved, given in snapshot.changes(self.described, described):
+            for name, saved, given in state_dict.changes(self.described, described):
                 raise ValueError(f"the run has {name} = {saved}, and cannot resume with {given}")
 
     def _header(self) -> dict[str, Any]:
@@ -132,7 +133,7 @@ def algorithm_of(path: Any) -> str:
 
 def describe_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """As JSON data. Functions and classes are known by their names."""
-    return {k: snapshot.as_data(v) for k, v in options.items() if k not in (*_OF_THE_MACHINE, *_OF_AN_ENGINE)}
+    return {k: state_dict.as_data(v) for k, v in options.items() if k not in (*_OF_THE_MACHINE, *_OF_AN_ENGINE)}
 
 
 def _adapters_of(env: Env) -> list[str]:

@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulacrum.archive import load_exactly
-from simulacrum.compare import each
-from simulacrum.env import Env
-from simulacrum.kernels import policy as kernels
+from simulacrum.kernels.library import policy as kernels
 from simulacrum.learn import loop
 from simulacrum.learn.agents import Agent, with_fitting_streams
 from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import DQNConfig
+from simulacrum.learn.distributed import World
 from simulacrum.learn.engines import engine_for
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Actor, Policy
 from simulacrum.learn.task import Task
-from simulacrum.learn.world import World
 from simulacrum.replay import ReplayBuffer
 from simulacrum.replay.host import setter
+from simulacrum.runtime.env import Env
+from simulacrum.support.archive import load_exactly
+from simulacrum.support.tensors import each
 
 __all__ = ["DQN", "DQNAgent", "DQNConfig", "train"]
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from simulacrum.errors import KernelUnavailable
-from simulacrum.kernels import availability, mlp, simd, training
+from simulacrum.kernels import availability, cpu
+from simulacrum.kernels.library import mlp, training
 from simulacrum.learn.calls import Call
 from simulacrum.learn.networks import MLP
 
@@ -76,7 +77,7 @@ class Native(Engine):
     def __init__(self, network: MLP) -> None:
         if obstacle := availability.why_no_cpu_kernels():
             raise KernelUnavailable(obstacle)
-        self.network, self.machine = network, simd.Machine.host()
+        self.network, self.machine = network, cpu.Machine.host()
         self._functions = {name: mlp.compiled(network.sizes, self.machine, name) for name in mlp.POINTERS}
         self.shape = mlp.Shape(network.sizes, self.machine)
         self.sources = self.shape.sources()

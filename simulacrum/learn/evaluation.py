@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium.vector import VectorEnv
 
-from simulacrum.env import Env
-from simulacrum.episodes import Summary
-from simulacrum.factory import make
+from simulacrum.learn.distributed import World
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.runs import Progress
-from simulacrum.learn.world import World
-from simulacrum.scoring import Estimate, Score, score
+from simulacrum.runtime.env import Env
+from simulacrum.runtime.episodes import Summary
+from simulacrum.runtime.factory import make
+from simulacrum.runtime.scoring import Estimate, Score, score
 
 _MOST_ROWS, _MOST_BYTES = 4096, 2**28
 _MONITORED_GAMES = 256

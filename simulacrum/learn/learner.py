@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum.archive import load_exactly
-from simulacrum.devices import check_room
-from simulacrum.env import Env
+from simulacrum.learn.distributed import World
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.rollout import Rollout
 from simulacrum.learn.task import Task
-from simulacrum.learn.world import World
+from simulacrum.runtime.env import Env
+from simulacrum.support.archive import load_exactly
+from simulacrum.support.devices import check_room
 
 
 class Learner(ABC):

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import torch
 
-from simulacrum.archive import load_exactly
-from simulacrum.env import Env
 from simulacrum.learn.checkpoints import Checkpoint
 from simulacrum.learn.dqn import DQN
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.ppo import PPO
 from simulacrum.learn.task import Task
+from simulacrum.runtime.env import Env
+from simulacrum.support.archive import load_exactly
 
 LEARNERS: dict[str, type[Learner]] = {"ppo": PPO, "dqn": DQN}
 

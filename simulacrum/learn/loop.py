@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium.vector import VectorEnv
 
-from simulacrum.devices import resolve_device
-from simulacrum.episodes import Summary
 from simulacrum.errors import BadAction
-from simulacrum.factory import make
 from simulacrum.learn import checkpoints, evaluation
 from simulacrum.learn.checkpoints import Checkpoint
 from simulacrum.learn.config import Config
 from simulacrum.learn.defaults import defaults_for
+from simulacrum.learn.distributed import joined
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.runs import NEW_FOLDER, Progress, RunFolder
-from simulacrum.learn.world import joined
+from simulacrum.runtime.episodes import Summary
+from simulacrum.runtime.factory import make
+from simulacrum.support.devices import resolve_device
 
 __all__ = ["NEW_FOLDER", "Diverged", "Interrupted", "Progress", "Result", "train"]
 

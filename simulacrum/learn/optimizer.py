@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from simulacrum.kernels import training
+from simulacrum.kernels.library import training
 from simulacrum.learn.calls import Call
-from simulacrum.learn.world import World
+from simulacrum.learn.distributed import World
 
 
 class Adam(nn.Module):

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulacrum.dynamo import uncompiled
-from simulacrum.kernels import policy as kernels
-from simulacrum.kernels import training
+from simulacrum.kernels.library import policy as kernels
+from simulacrum.kernels.library import training
 from simulacrum.learn.calls import Call, run
 from simulacrum.learn.engines import engine_for
 from simulacrum.learn.networks import CNN, MLP
 from simulacrum.learn.scaling import Scaler
 from simulacrum.learn.task import Task
-from simulacrum.scoring import seeded_streams
+from simulacrum.runtime.scoring import seeded_streams
+from simulacrum.support.dynamo import uncompiled
 
 FEATURE_LIMIT = 10.0
 

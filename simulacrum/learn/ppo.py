@@ -7,15 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulacrum.archive import load_exactly
-from simulacrum.compare import each
-from simulacrum.dynamo import uncompiled
-from simulacrum.env import Env
-from simulacrum.kernels import policy as kernels
-from simulacrum.kernels import returns, training
+from simulacrum.kernels.library import policy as kernels
+from simulacrum.kernels.library import returns, training
 from simulacrum.learn import loop
 from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import LEARNER, PPOConfig
+from simulacrum.learn.distributed import World
 from simulacrum.learn.engines import engine_for
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
@@ -23,9 +20,12 @@ from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Actor, Policy, network_for
 from simulacrum.learn.scaling import Scaler
 from simulacrum.learn.task import Task
-from simulacrum.learn.world import World
-from simulacrum.mixed import MixedEnv
-from simulacrum.scoring import Lineup, seeded_streams
+from simulacrum.runtime.env import Env
+from simulacrum.runtime.mixed import MixedEnv
+from simulacrum.runtime.scoring import Lineup, seeded_streams
+from simulacrum.support.archive import load_exactly
+from simulacrum.support.dynamo import uncompiled
+from simulacrum.support.tensors import each
 
 __all__ = ["PPO", "PPOConfig", "Progress", "Result", "advantages", "train"]
 

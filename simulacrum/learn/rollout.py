@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from simulacrum.compare import each, leaves
-from simulacrum.env import Env
-from simulacrum.episodes import EpisodeStats
 from simulacrum.learn.calls import Call
+from simulacrum.runtime.env import Env
+from simulacrum.runtime.episodes import EpisodeStats
+from simulacrum.support.tensors import each, leaves
 
 _READ = ("final_obs", "final_player", "final_env_id", "valid")  # The entries of `info` that learners use.
 

@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simulacrum.files import exclusive, write_atomically
 from simulacrum.learn.checkpoints import FILE_NAME, Checkpoint, file_of
+from simulacrum.support.files import exclusive, write_atomically
 
 NEW_FOLDER = object()  # As a `run_dir`: the next free number under runs/, or the folder that is being resumed.
 LOG, CURVE = "log.csv", "curve.png"

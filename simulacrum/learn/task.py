@@ -10,9 +10,9 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from simulacrum.actions import ActionSpec
-from simulacrum.interface import Interface
-from simulacrum.kernels import policy
+from simulacrum.contract.actions import ActionSpec
+from simulacrum.contract.interface import Interface
+from simulacrum.kernels.library import policy
 from simulacrum.learn.networks import is_image
 
 WIDEST_HEAD = 2**16

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum import primitives
+from simulacrum.math import primitives
 from simulacrum.math.arrays import (
     EXPONENT_BIAS,
     Value,

@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum import archive, cuda_graphs, rng
-from simulacrum.compare import as_tensor, each
-from simulacrum.devices import check_room, resolve_device
-from simulacrum.dynamo import uncompiled
-from simulacrum.interface import Spec
-from simulacrum.kernels import replay
-from simulacrum.outputs import output_source
-from simulacrum.primitives import signed
+from simulacrum import rng
+from simulacrum.contract.interface import Spec
+from simulacrum.contract.outputs import output_source
+from simulacrum.contract.snapshot import row_numbers
+from simulacrum.kernels.library import replay
+from simulacrum.math.primitives import signed
 from simulacrum.replay.frames import FrameStore
 from simulacrum.replay.host import setter
 from simulacrum.replay.priorities import Priorities
 from simulacrum.replay.table import OWN_NAMES, Table, check_specs, flattened
-from simulacrum.rows import row_numbers
-from simulacrum.settings import flag, real_number, whole_number
+from simulacrum.support import archive, cuda_graphs
+from simulacrum.support.arguments import flag, real_number, whole_number
+from simulacrum.support.devices import check_room, resolve_device
+from simulacrum.support.dynamo import uncompiled
+from simulacrum.support.tensors import as_tensor, each
 
 FORMAT = archive.Format("replay buffer", 1)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from simulacrum.devices import check_room
-from simulacrum.interface import Spec
-from simulacrum.kernels import replay
+from simulacrum.contract.interface import Spec
+from simulacrum.kernels.library import replay
 from simulacrum.replay.host import zeroed
+from simulacrum.support.devices import check_room
 
 _SPARE = 0.04  # For the extra frames that episodes start with. The pool grows if that is too little.
 _ADDS_A_GPU_MAY_LAG = 8

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from simulacrum.kernels import replay
+from simulacrum.kernels.library import replay
 from simulacrum.replay.host import setter
 
 _FAN = 2**replay.FAN_BITS

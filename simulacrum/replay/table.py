@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum.devices import check_room
-from simulacrum.interface import Spec
-from simulacrum.kernels import replay
+from simulacrum.contract.interface import Spec
+from simulacrum.kernels.library import replay
 from simulacrum.replay.host import zeroed
+from simulacrum.support.devices import check_room
 
 FIRST = ("reward", "terminated", "truncated")
 OWN_NAMES = ("indices", "weights", "discount")

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from simulacrum import math, registry
-from simulacrum.compare import Difference, first_difference
-from simulacrum.game import Game
-from simulacrum.runner import optional_hook
-from simulacrum.scalar import ReferenceEnv
+from simulacrum import math
+from simulacrum.envs import registry
+from simulacrum.rules.game import Game
+from simulacrum.rules.reference import ReferenceEnv
+from simulacrum.rules.runner import optional_hook
+from simulacrum.support.tensors import Difference, first_difference
 from simulacrum.validation.scenarios import Scenario
 
 _BOOKKEEPING = ("seeds", "episodes")

@@ -10,16 +10,16 @@ import torch
 from gymnasium import Space
 
 from simulacrum import rng
-from simulacrum.actions import as_literal
 from simulacrum.backends.fused import Fusion
-from simulacrum.compare import first_difference
-from simulacrum.devices import check_room, resolve_device
-from simulacrum.env import Env
+from simulacrum.contract.actions import as_literal
 from simulacrum.errors import FusionError, HiddenState, InvariantViolation, KernelMismatch, RowsInteract
-from simulacrum.factory import available_backends, check_memory, describe, make, why_unavailable
-from simulacrum.game import CPU
-from simulacrum.hook_rules import stateless
-from simulacrum.settings import whole_number
+from simulacrum.players.stateless_rules import stateless
+from simulacrum.rules.game import CPU
+from simulacrum.runtime.env import Env
+from simulacrum.runtime.factory import available_backends, check_memory, describe, make, why_unavailable
+from simulacrum.support.arguments import whole_number
+from simulacrum.support.devices import check_room, resolve_device
+from simulacrum.support.tensors import first_difference
 from simulacrum.validation import search
 from simulacrum.validation.against_reference import Referee, find_reference
 from simulacrum.validation.report import INJECTED, Failure, Mismatch, Report, ValidationError

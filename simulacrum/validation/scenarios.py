@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.actions import ActionSpec
 from simulacrum.backends.base import by_row
-from simulacrum.compare import Difference, leaves
-from simulacrum.env import Env
-from simulacrum.guide import takes_seeds
+from simulacrum.contract.actions import ActionSpec
+from simulacrum.players.action_guide import takes_seeds
+from simulacrum.runtime.env import Env
+from simulacrum.support.tensors import Difference, leaves
 from simulacrum.validation.report import Failure, Mismatch
 
 Policy = Callable[..., Tensor]  # From a batch of observations, and `seeds` if it takes them, to actions.

@@ -15,9 +15,11 @@ import numpy as np
 import torch
 
 from simulacrum.backends.fused import Fusion
-from simulacrum.fuser import evaluate, origins, ranges
-from simulacrum.fuser.ir import MAX_SCALAR_FIELD, Node, walk
-from simulacrum.runner import running_rules
+from simulacrum.fuser.ir import interpreter
+from simulacrum.fuser.ir.nodes import MAX_SCALAR_FIELD, Node, walk
+from simulacrum.fuser.passes import ranges
+from simulacrum.fuser.tracing import origins
+from simulacrum.rules.runner import running_rules
 from simulacrum.validation.scenarios import Scenario
 
 ACTION = "<action>"
@@ -73,7 +75,8 @@ class Search:
         """bool[N, nodes]"""
         chunks = (take(cases, slice(at, at + self.batch)) for at in range(0, count(cases), self.batch))
         results = [
-            np.array(evaluate.run(nodes, x, self.shared, x[ACTION]), bool).reshape(len(nodes), count(x)) for x in chunks
+            np.array(interpreter.run(nodes, x, self.shared, x[ACTION]), bool).reshape(len(nodes), count(x))
+            for x in chunks
         ]
         return np.concatenate([np.zeros((len(nodes), 0), bool), *results], 1).T
 

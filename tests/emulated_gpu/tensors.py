@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from simulacrum.torch_internals import DispatchMode
+from simulacrum.support.torch_internals import DispatchMode
 
 from .machine import PINNED, Graph, machine
 from .memory import POISON

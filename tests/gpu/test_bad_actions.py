@@ -6,7 +6,7 @@ import torch
 import simulacrum
 
 from ..games import GeneratedForager
-from ..support import assert_same, make
+from ..helpers import assert_same, make
 
 pytestmark = pytest.mark.gpu
 N = 40

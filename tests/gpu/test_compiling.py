@@ -7,14 +7,19 @@ import simulacrum
 from simulacrum import legal
 from simulacrum.errors import FallbackWarning, KernelUnavailable
 
-from ..support import WITH_GPU, assert_same, run_python
+from ..helpers import WITH_GPU, assert_same, run_python
 
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from simulacrum.kernels import availability, compiling, disassembly, triton_internals  # noqa: E402
-from simulacrum.kernels.generate import ops  # noqa: E402
+from simulacrum.kernels import availability  # noqa: E402
+from simulacrum.kernels.gpu import (  # noqa: E402
+    compiling,
+    disassembly,
+    ops,
+    triton_internals,
+)
 from simulacrum.kernels.lanes import self_test  # noqa: E402
 
 from .. import compile_kernels  # noqa: E402
@@ -98,8 +103,8 @@ def test_packed_pairs_are_found_and_our_patch_splits_them(capability):
 @pytest.mark.emulated_gpu
 def test_split_pairs_compute_the_same_as_single_operations():
     script = """
-from tests.gpu.test_parity import assert_equals_the_cpu, design
-design._WARPS_TO_FILL_A_GPU = 1
+from tests.gpu.test_parity import assert_equals_the_cpu, definition
+definition._WARPS_TO_FILL_A_GPU = 1
 assert_equals_the_cpu("mountain_car", 259, steps=5)
 """
     run_python(*WITH_GPU, "--sm", 120, "-c", script)

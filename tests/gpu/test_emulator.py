@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import simulacrum
-from simulacrum import cuda_graphs
 from simulacrum.backends.fused import FusedBackend, Fusion
-from simulacrum.factory import describe
-from simulacrum.kernels.design import Tuning
-from simulacrum.kernels.generate import ops
+from simulacrum.kernels.gpu import ops
+from simulacrum.kernels.gpu.definition import Tuning
+from simulacrum.runtime.factory import describe
+from simulacrum.support import cuda_graphs
 
 from ..emulated_gpu import GpuFault, emulating, grid, machine
 from ..emulated_gpu.ptx import Program
@@ -156,7 +156,7 @@ class TestPlantedFaults:
             assert old in text
             return ops.load_source(text.replace(old, new))
 
-        monkeypatch.setattr("simulacrum.kernels.generate.kernel.load_source", edited)
+        monkeypatch.setattr("simulacrum.kernels.gpu.generate.load_source", edited)
         kernel = generated_kernel(Fusion(describe(rules)), 37, {}, tuning)
         env = simulacrum.Env(FusedBackend(kernel, 37, torch.device("cuda", 0), None), 0, None)
         env.reset(seed=0)
@@ -211,7 +211,7 @@ class TestPlantedFaults:
         mask = torch.ones(2, 3, dtype=torch.bool, device="cuda")
         out = torch.empty(2, dtype=torch.int64)
         with caught("does not point to memory of cuda:0"):
-            simulacrum.kernels.legal.first(2, mask, out, **simulacrum.kernels.legal.shaped_for(3))
+            simulacrum.kernels.library.legal.first(2, mask, out, **simulacrum.kernels.library.legal.shaped_for(3))
 
     def test_a_fault_that_was_swallowed_still_fails(self):
         with pytest.raises(GpuFault, match="swallowed"), emulating(), contextlib.suppress(GpuFault):

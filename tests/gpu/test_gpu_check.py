@@ -8,8 +8,8 @@ import torch
 
 from perf import gpu_check, gpu_speeds
 from perf.comparisons import COMPARISONS
-from simulacrum import timing
 from simulacrum.learn.config import PPOConfig
+from simulacrum.tools import timing
 
 TINY = PPOConfig(num_envs=8, horizon=2, steps=48, epochs=1, minibatches=1, episodes=8, hidden=8)
 

@@ -6,12 +6,15 @@ import pytest
 import torch
 
 import simulacrum
-from simulacrum import cuda_graphs, legal, registry, timing
+from simulacrum import legal
+from simulacrum.envs import registry
 from simulacrum.kernels import lanes
+from simulacrum.support import cuda_graphs
+from simulacrum.tools import timing
 
 from .. import emulated_gpu
 from ..games import GeneratedForager
-from ..support import assert_same, no_host_waits, sized
+from ..helpers import assert_same, no_host_waits, sized
 
 pytestmark = pytest.mark.gpu
 MIXED = ["forager", "mountain_car"]
@@ -167,7 +170,7 @@ def test_a_graph_outlives_the_builds_of_its_lane_kernels():
     mask, out = torch.eye(5, dtype=torch.bool, device="cuda"), torch.zeros(5, dtype=torch.int64, device="cuda")
     legal.first(mask, out=out)
     replay = timing.captured(lambda: legal.first(mask, out=out), mask.device)
-    for kernel in vars(simulacrum.kernels.legal).values():
+    for kernel in vars(simulacrum.kernels.library.legal).values():
         if isinstance(kernel, lanes.Kernel):
             kernel._builds.clear()
     gc.collect()

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 import simulacrum
 from simulacrum import legal
 
-from ..support import assert_same, no_host_waits, sized
+from ..helpers import assert_same, no_host_waits, sized
 
 pytestmark = pytest.mark.gpu
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import simulacrum
-from simulacrum import registry
-from simulacrum.compare import leaves
-from simulacrum.kernels import design
+from simulacrum.envs import registry
+from simulacrum.kernels.gpu import definition
+from simulacrum.support.tensors import leaves
 
 from ..games import USER_GAMES, GeneratedForager
 from ..games.coins import Coins
 from ..games.float_edges import FloatEdges
-from ..support import REAL_GPU, assert_same, large, run_python, sized
+from ..helpers import REAL_GPU, assert_same, large, run_python, sized
 
 pytestmark = pytest.mark.gpu
 GAMES = [*registry.GAMES, GeneratedForager]
@@ -50,8 +50,8 @@ def assert_equals_the_cpu(rules, n, steps, backend="triton", device="cuda", **op
 def rows_for_a_full_gpu(monkeypatch):
     """From this many rows on, each thread takes several. The emulated GPU is made to count as full much sooner."""
     if not REAL_GPU:
-        monkeypatch.setattr(design, "_WARPS_TO_FILL_A_GPU", 2)
-    return design.WARP * design._WARPS_TO_FILL_A_GPU
+        monkeypatch.setattr(definition, "_WARPS_TO_FILL_A_GPU", 2)
+    return definition.WARP * definition._WARPS_TO_FILL_A_GPU
 
 
 @pytest.mark.parametrize("rules", GAMES)
@@ -63,7 +63,7 @@ def test_each_game_with_a_short_last_block(rules):
 @pytest.mark.parametrize("rules", NARROW_GAMES)
 def test_each_shape_of_a_large_batch(rules, rows_per_thread, rows_for_a_full_gpu, no_first_use_check):
     env = assert_equals_the_cpu(rules, rows_per_thread * rows_for_a_full_gpu + 3, steps=sized(12, 5))
-    assert env._backend.kernel.tuning.block >= 4 * design.WARP
+    assert env._backend.kernel.tuning.block >= 4 * definition.WARP
 
 
 @pytest.mark.parametrize("rules", [*registry.GAMES, FloatEdges, Coins, *USER_GAMES])
@@ -131,7 +131,7 @@ def test_validate_covers_the_gpu():
 def test_tritons_interpreter_still_runs_on_the_cpu():
     script = """
 import pytest, torch, simulacrum
-from tests.support import assert_same
+from tests.helpers import assert_same
 env, truth = (simulacrum.make("mountain_car", 3, backend=name, max_steps=1) for name in ("triton", "torch"))
 assert_same(env.reset(seed=0), truth.reset(seed=0))
 actions = truth.sample_actions()

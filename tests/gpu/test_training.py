@@ -11,9 +11,9 @@ import torch.distributed as dist
 import simulacrum
 from simulacrum.learn import dqn, ppo
 from simulacrum.learn.config import DQNConfig, PPOConfig
-from simulacrum.learn.world import World
+from simulacrum.learn.distributed import World
 
-from ..support import REAL_GPU, WITH_GPU, assert_same, large, no_host_waits, run_python, sized
+from ..helpers import REAL_GPU, WITH_GPU, assert_same, large, no_host_waits, run_python, sized
 
 pytestmark = pytest.mark.gpu
 

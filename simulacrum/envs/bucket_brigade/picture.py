@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from simulacrum.canvas import BACKGROUND, BLUE, FAINT, GREEN, INK, ORANGE, RED, YELLOW, Canvas
+from simulacrum.rules.canvas import BACKGROUND, BLUE, FAINT, GREEN, INK, ORANGE, RED, YELLOW, Canvas
 
 _RESTING = "#8b93a1"
 

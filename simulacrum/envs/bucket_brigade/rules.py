@@ -11,13 +11,13 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import math, rng
-from simulacrum.batched import BatchedEnv, invariant
-from simulacrum.canvas import Canvas
 from simulacrum.envs.bucket_brigade import picture, players
 from simulacrum.envs.bucket_brigade.players import BURNING, RUINED, SAFE
 from simulacrum.envs.bucket_brigade.scenarios import parameters
-from simulacrum.primitives import top_bits
-from simulacrum.settings import flag
+from simulacrum.math.primitives import top_bits
+from simulacrum.rules.batched import BatchedEnv, invariant
+from simulacrum.rules.canvas import Canvas
+from simulacrum.support.arguments import flag
 
 FIELDS = ("houses", "progress", "night", "last_actions", "round1", "phase")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from simulacrum.settings import real_number, whole_number
+from simulacrum.support.arguments import real_number, whole_number
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,188 @@
+"""Any Gymnasium vector env, whichever way it resets."""
+
+import importlib
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from torch import Tensor
+
+from simulacrum.backends.outside.base import FLAG, Outcome, OutsideBackend, check_parameters
+from simulacrum.backends.outside.observations import Layout
+from simulacrum.contract.actions import ActionSpec
+from simulacrum.contract.interface import Interface, Spec
+from simulacrum.players.action_guide import Guide
+
+ALE = "ale_py.vector_env:AtariVectorEnv"
+
+
+def build(
+    n: int, device: torch.device, max_steps: int | None, env: Any = None, id: Any = None, **options: Any
+) -> "VectorBackend":
+    """Wraps the caller's `env`, or one that `gymnasium.make_vec` builds from `id` and the `options`."""
+    if (env is None) == (id is None):
+        raise TypeError("gymnasium needs either an id, such as id='CartPole-v1', or a vector env as env=")
+    if env is not None:
+        if not isinstance(env, VectorEnv):
+            raise TypeError(f"env must be a Gymnasium vector env, got {type(env).__name__}")
+        check_parameters("a vector env that is already built", options, ())
+        return VectorBackend(env, _name_of(env), {}, n, device, max_steps, owned=False)
+
+    try:
+        env = gymnasium.make_vec(id, n, **{"vectorization_mode": _vectorization_for(id), **options})
+    except gymnasium.error.DependencyNotInstalled:
+        raise
+    except gymnasium.error.Error as error:
+        raise ValueError(f"Gymnasium cannot make {id!r}: {error}") from error
+    try:
+        return VectorBackend(env, _name_of(env), {"id": id, **options}, n, device, max_steps, owned=True)
+    except BaseException:
+        env.close()
+        raise
+
+
+class VectorBackend(OutsideBackend):
+    name = "gymnasium"
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        name: str,
+        params: dict[str, Any],
+        n: int,
+        device: torch.device,
+        max_steps: int | None,
+        *,
+        owned: bool,
+    ) -> None:
+        core: Any = env.unwrapped
+        if env.num_envs != n:
+            raise ValueError(f"num_envs is {n}, but the vector env has {env.num_envs}")
+        self.env, self._owned, self._ale = env, owned, _is_ale(core)
+        if self._ale and core.batch_size != n:
+            raise ValueError(f"every step needs all {n} rows, but the vector env has batch_size={core.batch_size}")
+        self._layout, self._mode = Layout(env.single_observation_space), _autoreset_mode(env)
+        self._action_dtype = env.single_action_space.dtype
+        self._seeds_by_row = self._ale or isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+
+        next_step = self._mode == AutoresetMode.NEXT_STEP
+        # Without shared memory, a worker that is reset by hand still spends its next step on the reset that was due.
+        self._stays_due = next_step and isinstance(core, AsyncVectorEnv) and not core.shared_memory
+        # Others may ignore `reset_mask`, and a wrapper may take a partial reset for a whole one.
+        self._trusted = (type(env) in (SyncVectorEnv, AsyncVectorEnv) or _is_ale(env)) and not self._stays_due
+        self._partial = self._trusted or self._mode == AutoresetMode.DISABLED
+        self._lagging = next_step and not self._partial
+        self._due = np.zeros(n, bool)  # The rows whose next step only resets them.
+        self.resets_itself = self._lagging or self._mode == AutoresetMode.SAME_STEP
+        if max_steps is not None and not self._partial:
+            raise ValueError(f"max_steps must reset single rows, and {self._why_not_partial()}; use its own time limit")
+
+        game = Interface(name, params)
+        game.actions, game.max_steps = ActionSpec.of(env.single_action_space), max_steps
+        game.observation_space, game.observation = self._layout.space, self._layout.specs
+        game.extras = ["valid"] if self._lagging else []
+        game.transition = [Spec((), torch.float32), FLAG, FLAG, *[FLAG] * len(game.extras)]
+        super().__init__(game, n, device)
+
+    def check_reset(self, seeds: Tensor | None, mask: Tensor | None) -> None:
+        super().check_reset(seeds, mask)
+        if mask is None or mask.all() or not mask.any():
+            return
+        if not self._partial:
+            raise ValueError(f"reset(mask=...) must reset single rows, and {self._why_not_partial()}")
+        if seeds is not None and not self._seeds_by_row:
+            raise ValueError(f"{self.env} takes one seed for all its rows, so a reset takes a seed or a mask, not both")
+
+    def guide(self) -> Guide:
+        return VectorGuide(self)
+
+    def close(self) -> None:
+        if self._owned and not self.closed:
+            self.env.close()
+        super().close()
+
+    def _start(self, rows: np.ndarray) -> None:
+        whole = rows.all()
+        kept = None if whole or self._trusted else [part[~rows] for part in self.latest]
+        # Seeding can cost as much as building, so later episodes go on with the engine's own generators.
+        seed = self._engine_seed(rows) if self._newly_seeded(rows) else None
+        obs, _ = self.env.reset(seed=seed, options=None if whole else {"reset_mask": rows})
+        self.latest = self._layout.split(obs)
+        if not self._stays_due:
+            self._due[:] = False
+        if kept and any(old.tobytes() != new[~rows].tobytes() for old, new in zip(kept, self.latest, strict=True)):
+            raise RuntimeError(f"{self.env} changed rows outside options['reset_mask'], so it needs auto-reset on")
+
+    def _advance(self, actions: np.ndarray) -> Outcome:
+        obs, reward, terminated, truncated, info = self.env.step(actions.astype(self._action_dtype))
+        terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
+        final_obs = self.latest = self._layout.split(obs)
+        ended, extras = terminated | truncated, []
+        if self._mode != AutoresetMode.SAME_STEP:
+            if "final_obs" in info:
+                raise RuntimeError(f"{self.env} resets within a step, so metadata['autoreset_mode'] must be SAME_STEP")
+        elif ended.any():
+            final_obs = self._layout.with_finals(final_obs, info, ended)
+        if self._lagging:
+            valid = ended | ~self._due
+            reward, extras, self._due = np.where(valid, reward, 0), [valid], ended.copy()
+        return Outcome(np.asarray(reward), terminated, truncated, extras, final_obs)
+
+    def _engine_seed(self, rows: np.ndarray) -> Any:
+        seeds = np.array([key >> 33 for key in self._keys(rows)])  # 31 bits, since many engines keep a seed in a C int.
+        if self._ale:
+            return seeds
+        if not self._seeds_by_row:
+            return int(seeds.sum() % 2**31)
+        by_row = np.full(self.n, None)
+        by_row[rows] = seeds.tolist()
+        return by_row.tolist()
+
+    def _why_not_partial(self) -> str:
+        return f"{self.env} is not known to allow that, as a bare SyncVectorEnv does"
+
+
+class VectorGuide(Guide):
+    def __init__(self, backend: VectorBackend) -> None:
+        super().__init__(backend.game, backend.n, backend.device)
+        self.backend = backend
+
+    def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
+        env: Any = self.backend.env
+        if env.render_mode == "rgb_array":
+            canvas.photo(np.array(env.render()[row]))
+        elif env.render_mode == "ansi":
+            for line in env.render()[row].splitlines():
+                canvas.caption(line)
+
+
+def _is_ale(env: Any) -> bool:
+    return f"{type(env).__module__}:{type(env).__qualname__}" == ALE
+
+
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    core, declared = env.unwrapped, env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    # The stock classes write their mode into a dict that they share with other envs, so it may be another's.
+    return AutoresetMode(getattr(core, "autoreset_mode", declared) if env.metadata is core.metadata else declared)
+
+
+def _name_of(env: VectorEnv) -> str:
+    core = env.unwrapped
+    spec = env.spec or (core.envs[0].spec if isinstance(core, SyncVectorEnv) else None)
+    return type(core).__name__ if spec is None else spec.id
+
+
+def _vectorization_for(id: Any) -> str | None:
+    """Plain envs side by side, which can be reset singly, unless there are none or the id's own vector env can too."""
+    spec = id
+    if isinstance(id, str):
+        module, _, name = id.rpartition(":")
+        if module:
+            importlib.import_module(module)
+        spec = gymnasium.registry.get(name)
+    return (
+        None if isinstance(spec, EnvSpec) and (spec.entry_point is None or spec.vector_entry_point == ALE) else "sync"
+    )

@@ -1,0 +1,114 @@
+"""The shapes of all that an env takes, holds and returns, whether rules of ours or an outside engine run it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from simulacrum.contract.actions import ActionSpec
+
+
+class Spec(NamedTuple):
+    """The shape and dtype of one row of a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of_rows(cls, tensor: Tensor) -> "Spec":
+        return cls(tuple(tensor.shape[1:]), tensor.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return torch.empty(0, dtype=self.dtype, device="cpu").numpy().dtype
+
+    def widest_box(self) -> spaces.Box:
+        if self.dtype.is_floating_point:
+            return spaces.Box(-np.inf, np.inf, self.shape, np.float64 if self.dtype == torch.float64 else np.float32)
+        dtype: Any = self.numpy_dtype
+        low, high = (0, 1) if self.dtype == torch.bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return spaces.Box(low, high, self.shape, dtype)
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(['N', *map(str, self.shape)])}]"
+
+
+class Interface:
+    actions: ActionSpec
+    observation_space: Space
+    observation: dict[str | None, Spec]  # By key. A plain tensor has the key None.
+    transition: list[Spec]  # The reward, both flags, and the extras.
+
+    def __init__(self, name: str, params: dict[str, Any]) -> None:
+        self.name, self.params = name, params
+        self.max_steps: int | None = None
+        self.situation: dict[str, Spec] = {}  # What `info` says about the returned observation, such as its mask.
+        self.worst_return = -1.0
+        self.extras: list[str] = []
+        self.fields: dict[str, Spec] = {}
+        self.shared: dict[str, Tensor] = {}
+        self.row_tunables: set[str] = set()
+        self.adapters: Sequence[Any] = ()  # In a mixed batch, one for each env.
+
+    @property
+    def view(self) -> list[Spec]:
+        """What a reset writes, and a step writes first."""
+        return [*self.observation.values(), *self.situation.values()]
+
+    @property
+    def outputs(self) -> list[Spec]:
+        """What a step writes, in the order that backends use: the view, reward, flags, extras, final obs."""
+        return [*self.view, *self.transition, *self.observation.values()]
+
+    @property
+    def output_names(self) -> list[str]:
+        parts = ["" if key is None else f"[{key!r}]" for key in self.observation]
+        situation, extras = ([f"info[{name!r}]" for name in names] for names in (self.situation, self.extras))
+        middle = [*situation, "reward", "terminated", "truncated", *extras]
+        return [*(f"obs{part}" for part in parts), *middle, *(f"final_obs{part}" for part in parts)]
+
+    @property
+    def masked(self) -> bool:
+        return "legal_mask" in self.situation
+
+    @property
+    def has_idle_steps(self) -> bool:
+        """Whether some steps only reset a row, and are marked false in `info["valid"]`. Rules never have them."""
+        return "valid" in self.extras and not self.fields
+
+    @property
+    def seats(self) -> int:
+        """Agents act at once if the reward is [N, seats], and the action also leads with that axis."""
+        reward = self.transition[0].shape
+        return reward[0] if "player" in self.situation or (len(reward) == 1 and self.actions.shape[:1] == reward) else 1
+
+    def check_players(self, players: Tensor) -> None:
+        """It reads the device."""
+        for seat in players.aminmax():
+            if not 0 <= seat < self.seats:
+                raise ValueError(
+                    f"{self.name}.player_to_move() gave {int(seat)}, but its seats are 0 to {self.seats - 1}"
+                )
+
+    def places_of(self, part: int, outputs: int) -> list[int]:
+        """Where a part of the view goes among so many outputs: in a step, the observation is also the final one."""
+        stepping = outputs > len(self.view) and part < len(self.observation)
+        return [part, outputs - len(self.observation) + part] if stepping else [part]
+
+    def mask_in(self, view: Any) -> Tensor | None:
+        return view[len(self.observation)] if self.masked else None
+
+    def bytes_per_step(self, state_traffic: int) -> int:
+        return self.actions.low.nbytes + state_traffic + sum(spec.nbytes for spec in self.outputs)

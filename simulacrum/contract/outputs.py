@@ -1,0 +1,188 @@
+"""The tensors that a step writes: fresh ones, or the caller's."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulacrum.contract.interface import Interface, Spec
+
+Observation = Any  # A tensor, or a dict of them if that is what the rules' observe() returns.
+
+POOL_DEPTH = 4
+CACHE_LINE = 64
+
+
+class Step(NamedTuple):
+    obs: Observation
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    info: dict[str, Any]
+
+
+def as_observation(game: Interface, parts: Sequence[Tensor]) -> Observation:
+    return parts[0] if None in game.observation else dict(zip(game.observation, parts, strict=True))
+
+
+def as_view(game: Interface, tensors: Sequence[Tensor]) -> tuple[Observation, dict[str, Any]]:
+    parts = len(game.observation)
+    return as_observation(game, tensors[:parts]), dict(zip(game.situation, tensors[parts:], strict=False))
+
+
+def as_step(game: Interface, tensors: Sequence[Tensor]) -> Step:
+    parts = len(game.observation)
+    obs, info = as_view(game, tensors)
+    reward, terminated, truncated, *extras = tensors[parts + len(info) : -parts]
+    info = {"final_obs": as_observation(game, tensors[-parts:]), **info}
+    info.update(zip(game.extras, extras, strict=True))
+    return Step(obs, reward, terminated, truncated, info)
+
+
+def _references(arrays: list[np.ndarray]) -> int:
+    for array in arrays:  # The same shape of loop as in Pool.take, so the same references exist.
+        return sys.getrefcount(array)
+    return 0
+
+
+_UNUSED = _references([np.empty(0)])
+
+
+class Pool:
+    """CPU outputs, reused once nobody holds them: faulting in fresh pages costs more than a step.
+
+    Any tensor, view or storage made from an array keeps a reference to it, so its count tells.
+    """
+
+    def __init__(self, specs: Sequence[Spec], n: int) -> None:
+        self._pools: list[tuple[list[np.ndarray], tuple[int, ...], np.dtype]] = [
+            ([], (n, *spec.shape), spec.numpy_dtype) for spec in specs
+        ]
+
+    def take(self) -> list[Tensor]:
+        tensors, references, from_numpy = [], sys.getrefcount, torch.from_numpy
+        for arrays, shape, dtype in self._pools:
+            for array in arrays:
+                if references(array) == _UNUSED:
+                    break
+            else:
+                array = _aligned_array(shape, dtype)
+                arrays[:] = [*arrays[1 - POOL_DEPTH :], array]
+            tensors.append(from_numpy(array))
+        return tensors
+
+
+def _aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    nbytes = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+class Allocator:
+    """Outputs from torch's own allocator, which on a GPU already reuses freed blocks."""
+
+    def __init__(self, specs: Sequence[Spec], n: int, device: torch.device) -> None:
+        # empty_like of a broadcast scalar is the cheapest call that gives a contiguous tensor.
+        self._models = [torch.empty((), dtype=s.dtype, device=device).expand(n, *s.shape) for s in specs]
+
+    def take(self) -> list[Tensor]:
+        return list(map(torch.empty_like, self._models))
+
+
+def output_source(specs: Sequence[Spec], n: int, device: torch.device) -> Pool | Allocator:
+    pooled = device.type == "cpu" and all(hasattr(np, str(spec.dtype).removeprefix("torch.")) for spec in specs)
+    return Pool(specs, n) if pooled else Allocator(specs, n, device)
+
+
+class Buffers:
+    """Output tensors that were checked once, for `Env.step(out=...)`. Get them from `Env.buffers`."""
+
+    __slots__ = ("_owner", "_tensors", "step")
+
+    def __init__(self, game: Interface, n: int, device: torch.device, given: Mapping[str, Any]) -> None:
+        tensors = checked_outputs(game, n, device, given)
+        check_disjoint(dict(zip(game.output_names, tensors, strict=True)))
+        self._owner = game
+        # Aliases of our own keep the checked shapes, whatever the caller later does to the originals.
+        self._tensors = [tensor.detach() for tensor in tensors]
+        self.step = as_step(game, tensors)
+
+    @classmethod
+    def unchecked(cls, game: Interface, tensors: list[Tensor]) -> "Buffers":
+        buffers: Any = cls.__new__(cls)
+        buffers._owner, buffers._tensors, buffers.step = game, tensors, None
+        return buffers
+
+
+def checked_outputs(game: Interface, n: int, device: torch.device, given: Mapping[str, Any]) -> list[Tensor]:
+    """In a step's order, with new tensors for those left out."""
+    named, tensors = _by_output_name(game, given), []
+    for name, spec in zip(game.output_names, game.outputs, strict=True):
+        tensor = named.pop(name, None)
+        if tensor is None:
+            with torch.inference_mode(False):
+                tensor = torch.empty((n, *spec.shape), dtype=spec.dtype, device=device)
+        check_buffer(f"out {name}", tensor, (n, *spec.shape), spec.dtype, device)
+        tensors.append(tensor)
+    if named:
+        raise ValueError(f"out has {', '.join(named)}, but a step writes {', '.join(game.output_names)}")
+    return tensors
+
+
+def named_outputs(out: Any) -> Mapping[str, Any]:
+    """The forms that `out=` takes, as keywords for `Env.buffers`."""
+    if isinstance(out, Mapping):
+        return out
+    if not isinstance(out, tuple | list) or len(out) != 5:
+        raise TypeError(
+            "out must come from env.buffers(), or be (obs, reward, terminated, truncated, info or final_obs)"
+        )
+    *first, last = out
+    info = last if isinstance(last, Mapping) and "final_obs" in last else {"final_obs": last}
+    return {**dict(zip(Step._fields, first, strict=False)), **info}
+
+
+def _by_output_name(game: Interface, given: Mapping[str, Any]) -> dict[str, Any]:
+    named = {}
+    for name, value in given.items():
+        if name in ("obs", "final_obs") and isinstance(value, Mapping):
+            named.update({f"{name}[{key!r}]": part for key, part in value.items()})
+        elif value is not None:
+            named[
+                f"info[{name!r}]" if name in (*game.situation, *game.extras) and name not in Step._fields[:4] else name
+            ] = value
+    return named
+
+
+def check_buffer(name: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}, but the batch is on {device}")
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, like one time step of a [T, N, ...] buffer")
+    if tensor.requires_grad:
+        raise ValueError(f"{name} requires grad, and a kernel is not differentiable")
+
+
+def check_disjoint(outputs: Mapping[str, Tensor], inputs: Sequence[Tensor] = ()) -> None:
+    """No contiguous output may share memory with another, or hold the start of an input."""
+    spans = sorted([(x.data_ptr(), x.nbytes, name) for name, x in outputs.items() if x.numel()])
+    for (start, nbytes, name), (following, _, other) in pairwise(spans):
+        if start + nbytes > following:
+            raise ValueError(f"out tensors {name} and {other} overlap in memory")
+    for tensor in inputs:
+        first = tensor.data_ptr()
+        end = first + (tensor.nbytes if tensor.is_contiguous() else 1)
+        for start, nbytes, name in spans:
+            if start < end and first < start + nbytes:
+                raise ValueError(f"out tensor {name} overlaps an input in memory")

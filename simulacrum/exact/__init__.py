@@ -1,6 +1,0 @@
-"""One meaning on every device for the stock torch calls that have several."""
-
-from simulacrum.exact import composites, elementwise, reductions
-from simulacrum.exact.mode import ExactMode
-
-__all__ = ["ExactMode", "composites", "elementwise", "reductions"]

@@ -1,0 +1,246 @@
+"""Prepares a traced program for an emitter: narrows it to its ranges, hoists, and lays out its memory."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from simulacrum.fuser.ir.builder import Builder
+from simulacrum.fuser.ir.intervals import hull
+from simulacrum.fuser.ir.nodes import (
+    INPUTS,
+    KINDS,
+    MAX_SCALAR_FIELD,
+    Cell,
+    Interval,
+    Kind,
+    Node,
+    Program,
+    Routine,
+    Table,
+    cost,
+    is_float,
+    machine_bits,
+    signed_bits,
+    walk,
+)
+from simulacrum.fuser.passes import ranges
+from simulacrum.fuser.passes.layout import Array, Layout, narrowest_dtype
+from simulacrum.fuser.passes.rewrites import Rewrite
+from simulacrum.rules.game import Game
+
+# Not a possible attribute of the rules, so it cannot clash with a field.
+HOISTED = "<constant over the episode>"
+_HOIST_MIN_COST = 12
+_HOIST_MAX_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Target:
+    word_bits: int
+    rewrites: Sequence[Rewrite]
+    # A GPU cannot look at all actions before it starts, so it holds back the rows whose action is bad.
+    holds_bad_rows: bool
+
+
+@dataclass(frozen=True)
+class Pass:
+    """`update` runs first. `view` then writes the observation, and its reads see the updated arrays."""
+
+    update: Routine
+    view: Routine
+    finished: Node  # The rows that go on to `Plan.restart`.
+    allowed: Node | None = None  # Where the action is legal, if this pass must hold the other rows back.
+
+    def map(self, change: Callable[[Node], Node]) -> "Pass":
+        return Pass(
+            self.update.map(change), self.view.map(change), change(self.finished), self.allowed and change(self.allowed)
+        )
+
+    def roots(self) -> list[Node]:
+        update = replace(self.update, cells=self.update.changed())
+        return [*update.roots(), *self.view.roots(), self.finished, *filter(None, [self.allowed])]
+
+
+@dataclass(frozen=True)
+class Plan:
+    game: Game
+    layout: Layout
+    # Each runs over all rows: "step", "reset" (observes, and picks the masked rows), and, if anything is
+    # hoisted, "refresh" (computes that again after state was loaded). "check" picks the rows with an illegal action.
+    sweeps: dict[str, Pass]
+    restart: Pass
+    tables: dict[Table, Array]
+    temps: dict[Node, Array]
+    faults: list[Exception]
+
+    @property
+    def operations(self) -> int:
+        return sum(not node.is_const for node in walk(self.sweeps["step"].roots()))
+
+    @property
+    def memory(self) -> dict[str, torch.dtype]:
+        """What a kernel is given pointers to, in order."""
+        layout = self.layout
+        banks = {name: getattr(torch, f"int{bank.bits}") for name, bank in layout.banks.items()}
+        arrays = (*layout.arrays.values(), *layout.shared.values(), *self.tables.values())
+        return banks | {array.name: array.dtype for array in arrays}
+
+    def table_tensors(self) -> dict[str, torch.Tensor]:
+        return {
+            array.name: torch.tensor(table.values, device="cpu").to(array.dtype) for table, array in self.tables.items()
+        }
+
+    def array_of(self, node: Node) -> Array:
+        if node.op in ("temp", "element"):
+            return self.temps[node if node.op == "temp" else node.args[1]]
+        if node.op == "lookup":
+            return self.tables[node.attr]
+        return self.layout.shared[node.attr] if node.op == "shared" else self.layout.arrays[node.attr.field]
+
+
+def make_plan(game: Game, program: Program, build: Builder, target: Target, at_least: Mapping[Cell, Interval]) -> Plan:
+    """The layout's `lanes` is left for the emitter's tuning to set."""
+    live, stored = ranges.infer(game, program, at_least)
+    step, reset = program.step.map(_narrower(build, live)), program.reset.map(_narrower(build, stored))
+    observe = program.observe.map(_narrower(build, live))
+    if target.holds_bad_rows:
+        step = _holding_bad_rows(build, step, live)
+    never, chosen = build.const(False, "bool"), build.input("chosen", "bool", None, (0, 1))
+    flags = [writes[0].values[0] for writes in step.outputs[1:3]]
+    unchosen = {code: build("and", happened, build("not", chosen)) for code, happened in observe.faults.items()}
+    passes = {
+        "step": Pass(step, _after(build, step, program.observe, stored), build("or", *flags)),
+        "reset": Pass(Routine(), replace(observe, faults=unchosen), chosen),
+        "restart": Pass(reset, _after(build, reset, program.observe, stored), never),
+    }
+
+    if game.masked:
+        allowed = _narrower(build, live)(program.allowed)
+        if target.holds_bad_rows:
+            passes["step"] = replace(passes["step"], allowed=allowed)
+        else:
+            passes["check"] = Pass(Routine(), Routine(), build("not", allowed))
+
+    hoisted = {Cell(HOISTED, at): node for at, node in enumerate(_worth_hoisting(passes["step"]))}
+    if hoisted:
+        inputs = {
+            node: build.input("state", node.kind, cell, hull(node.interval, (0, 0))) for cell, node in hoisted.items()
+        }
+        passes["step"] = passes["step"].map(build.rewriter(lambda node, args: inputs.get(node)))
+        passes["refresh"] = Pass(Routine(hoisted), Routine(), never)
+        fresh = _after(build, reset, Routine(hoisted), stored).cells
+        passes["restart"] = replace(passes["restart"], update=replace(reset, cells=reset.cells | fresh))
+
+    def rewritten(node: Node, args: list[Node]) -> Node:
+        node = build.rebuild(node, args)
+        return next(filter(None, (rewrite(build, node) for rewrite in target.rewrites)), node)
+
+    rewrite = build.rewriter(rewritten)
+    passes = {name: sweep.map(rewrite) for name, sweep in passes.items()}
+
+    cells: dict[Cell, tuple[Kind, Interval]] = {
+        cell: (KINDS[spec.dtype], stored.get(cell, (0, 0)))
+        for field, spec in game.fields.items()
+        for cell in ranges.cells_of(game, field)
+    }
+    cells |= {cell: (node.kind, hull(node.interval, (0, 0))) for cell, node in hoisted.items()}
+    layout = _lay_out(game, cells, passes["step"], target.word_bits)
+    layout.limits = live
+    tables: dict[Table, Array] = {}
+    temps: dict[Node, Array] = {}
+    for node in walk(root for sweep in passes.values() for root in sweep.roots()):
+        if node.op == "lookup" and node.attr not in tables:
+            values = node.attr.values
+            interval = (0, 0) if is_float(node.kind) else (int(values.min()), int(values.max()))
+            tables[node.attr] = Array(f"table{len(tables)}", narrowest_dtype(node.kind, interval), len(values))
+        elif node.op == "temp":
+            temps[node] = Array(f"temp{len(temps)}", narrowest_dtype(node.kind, node.interval), node.attr[1])
+    restart = passes.pop("restart")
+    return Plan(game, layout, passes, restart, tables, temps, program.faults)
+
+
+def _narrower(build: Builder, intervals: Mapping[Cell, Interval]) -> Callable[[Node], Node]:
+    def narrowed(node: Node, args: list[Node]) -> Node | None:
+        if node.op in ("state", "read") and node.attr in intervals:
+            return build.input(node.op, node.kind, node.attr, intervals[node.attr], *args)
+        return None
+
+    return build.rewriter(narrowed)
+
+
+def _after(build: Builder, update: Routine, routine: Routine, stored: Mapping[Cell, Interval]) -> Routine:
+    """`routine`, as it would run on the state that `update` leaves."""
+
+    def updated(node: Node, args: list[Node]) -> Node | None:
+        if node.op == "state":
+            return update.cells[node.attr]
+        if node.op == "read":  # Another position keeps it apart from reads of the old content.
+            cell = Cell(node.attr.field, -2 if update.arrays[node.attr.field] else -1)
+            return build.input("read", node.kind, cell, stored.get(node.attr, node.interval), *args)
+        return None
+
+    return routine.map(build.rewriter(updated))
+
+
+def _holding_bad_rows(build: Builder, step: Routine, live: Mapping[Cell, Interval]) -> Routine:
+    """Emitters mask the writes to arrays themselves."""
+    good = build.input("good", "bool", None, (0, 1))
+    held = {
+        cell: build("select", good, value, build.input("state", value.kind, cell, live.get(cell, (0, 0))))
+        for cell, value in step.changed().items()
+    }
+    results = Routine(outputs=step.outputs, faults=step.faults).map(lambda value: build("select", good, value, 0))
+    return Routine(step.cells | held, step.arrays, results.outputs, results.faults)
+
+
+def _worth_hoisting(step: Pass) -> list[Node]:
+    """Costly values that stay the same for a whole episode, to be computed at reset and stored."""
+    changing = step.update.changed()
+    steady: set[Node] = set()
+    nodes = list(walk(step.roots()))
+    for node in nodes:
+        unchanged = node.op == "state" and node.attr not in changing
+        if unchanged or (node.op not in INPUTS and all(arg in steady for arg in node.args)):
+            steady.add(node)
+    used = [*step.roots(), *(arg for node in nodes if node not in steady for arg in node.args)]
+    frontier = [node for node in dict.fromkeys(used) if node in steady and cost(walk([node])) >= _HOIST_MIN_COST]
+    sizes = (
+        int(node.kind[1:]) if is_float(node.kind) else machine_bits(signed_bits(node.interval)) for node in frontier
+    )
+    if sum(sizes) <= 8 * _HOIST_MAX_BYTES:
+        return frontier
+    # Too many to store, so keep only what they all start from: the episode's key.
+    return [node for node in nodes if node.op == "mix" and node in steady and _is_key(node)]
+
+
+def _is_key(node: Node) -> bool:
+    return any((arg.op, arg.attr) == ("state", Cell("episodes", 0)) for arg in node.args[0].args)
+
+
+def _lay_out(game: Game, cells: Mapping[Cell, tuple[Kind, Interval]], step: Pass, word_bits: int) -> Layout:
+    """Cells that are hoisted, or that a step writes, only reads or never touches, do not share words."""
+    layout = Layout(lanes=0)
+    written = step.update.changed()
+    read = {node.attr for node in walk(step.roots()) if node.op == "state"}
+    scalars = {cell: value for cell, value in cells.items() if cell.position >= 0}
+    hoisted = {cell for cell in scalars if cell.field == HOISTED}
+    for bank, group in (("hot", written), ("hot", hoisted), ("hot", read), ("cold", scalars)):
+        unplaced = {cell: value for cell, value in scalars.items() if cell in group and cell not in layout.slots}
+        layout.pack(bank, unplaced, word_bits)
+    for field, spec in game.fields.items():
+        if spec.size > MAX_SCALAR_FIELD:
+            layout.arrays[field] = Array(
+                f"array{len(layout.arrays)}", narrowest_dtype(*cells[Cell(field, -1)]), spec.size
+            )
+    for name, tensor in game.shared.items():
+        layout.shared[name] = Array(f"shared{len(layout.shared)}", tensor.dtype, tensor.numel())
+
+    words = [word for cells in (read, written) for word in layout.words_of(cells)]
+    layout.traffic = sum(layout.banks[word.bank].bits // 8 for word in words)
+    reads = [node for node in walk(step.roots()) if node.op == "read"]
+    for field, array in layout.arrays.items():
+        elements = min(array.size, sum(array.size if node.varying else 1 for node in reads if node.attr.field == field))
+        elements += sum(write.count * len(write.values) for write in step.update.arrays[field])
+        layout.traffic += elements * array.dtype.itemsize
+    return layout

@@ -1,0 +1,98 @@
+"""Finds the line of a user's rules that an error is about."""
+
+import dis
+import inspect
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+
+import numpy as np
+import torch
+
+from simulacrum.errors import FusionError
+
+_PACKAGE = Path(__file__).parents[2]
+_LIBRARIES = tuple(f"{Path(path).parent}{os.sep}" for path in (torch.__file__, np.__file__))
+_OURS, _GAMES = f"{_PACKAGE}{os.sep}", f"{_PACKAGE / 'envs'}{os.sep}"
+
+
+def is_library(frame: FrameType) -> bool:
+    """Torch and NumPy, and any mode that torch calls on the way from the rules to us."""
+    return frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_code.co_name == "__torch_function__"
+
+
+def is_ours(frame: FrameType) -> bool:
+    filename = frame.f_code.co_filename
+    return filename.startswith(_OURS) and not filename.startswith(_GAMES)
+
+
+def current_line() -> str:
+    """`file:line` of the innermost call in the rules, or nothing if they are not running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not (is_ours(frame) or is_library(frame)):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if frame.f_code.co_filename.endswith(f"rules{os.sep}runner.py"):
+            break
+        frame = frame.f_back
+    return ""
+
+
+def is_rules_own_choice() -> bool:
+    """False inside `simulacrum.math` and the like, apart from the comparisons of a clamp and the draw of a chance."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (is_ours(frame) or is_library(frame)):
+        path, function = Path(frame.f_code.co_filename), frame.f_code.co_name
+        in_clamp = function in ("_smaller", "_larger", "minimum", "maximum", "clamp", "evaluate", "<lambda>")
+        if (path.parent.name == "math" and not in_clamp) or (path.stem == "rng" and "bernoulli" not in function):
+            return False
+        if path.stem == "runner":
+            break
+        frame = frame.f_back
+    return True
+
+
+def methods(rules: type) -> Iterator[CodeType]:
+    """The code of the rules' own methods, the step first and the constructor last."""
+    members = [(name, member) for base in rules.__mro__ for name, member in vars(base).items()]
+    members.sort(key=lambda item: (item[0] != "_step_impl", item[0] == "__init__"))
+    for _, member in members:
+        code = getattr(inspect.unwrap(member) if callable(member) else member, "__code__", None)
+        if code is not None and (not code.co_filename.startswith(_OURS) or code.co_filename.startswith(_GAMES)):
+            yield code
+
+
+def line_of_hook(rules: type, hook: str) -> str:
+    return next((f"{c.co_filename}:{c.co_firstlineno}" for c in methods(rules) if c.co_name == hook), "")
+
+
+def line_that_changes(rules: type, name: str) -> str:
+    """Where the rules assign to an attribute or a global, or else where they first use it."""
+    uses = [
+        (code.co_name == "__init__", not instruction.opname.startswith("STORE"), code, instruction.positions)
+        for code in methods(rules)
+        for instruction in dis.get_instructions(code)
+        if instruction.argval == name and not instruction.opname.startswith("LOAD_CONST")
+    ]
+    for *_, code, positions in sorted(uses, key=lambda use: use[:2]):
+        return f"{code.co_filename}:{positions.lineno if positions else code.co_firstlineno}"
+    return line_of_hook(rules, "_step_impl")
+
+
+def refusal(reason: str, line: str | None = None, kind: type[FusionError] = FusionError) -> FusionError:
+    line = line or current_line()
+    if not line:
+        return kind(reason)
+    filename, _, number = line.rpartition(":")
+    source = linecache.getline(filename, int(number)).strip()
+    return kind(f"{line}: {reason}" + (f"\n    {source}" if source else ""))
+
+
+def branching() -> Exception:
+    return refusal(
+        "this branches on data, or reads it into Python, and a kernel runs the same code for every row. "
+        "Compute both sides and choose with torch.where"
+    )

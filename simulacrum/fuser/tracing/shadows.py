@@ -1,0 +1,150 @@
+"""What the tracer knows about each real tensor. It is kept by storage, so views and in-place writes just work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulacrum.errors import RowsInteract
+from simulacrum.fuser.ir.nodes import KINDS, Kind, dtype_interval, is_float
+from simulacrum.fuser.tracing.origins import current_line, is_rules_own_choice, refusal
+from simulacrum.fuser.tracing.tape import MAX_ELEMENTS, TAGS, Cells, Tape, too_large
+
+
+@dataclass
+class Shadow:
+    keepalive: Tensor  # So that no other storage takes this address.
+    handles: np.ndarray | None = None  # None while the real contents are the true ones.
+    numbering: str = ""  # The line that made it from the rows' numbers, if one did.
+    only_numbers: bool = False  # Whether those numbers are unchanged, and so fit for indexing.
+    selection: Cells | None = None  # The mask that picked its first axis. We trace as if it picked everything.
+
+
+def kind_of(dtype: torch.dtype) -> Kind:
+    if dtype not in KINDS:
+        raise refusal(f"{dtype} cannot be fused. Use bool, uint8, a signed integer, float32 or float64")
+    return KINDS[dtype]
+
+
+def wrap(cells: Cells, dtype: torch.dtype) -> Cells:
+    """An int64 result as `dtype` would hold it."""
+    if cells.kind != "int" or dtype == torch.int64:
+        return cells
+    return cells & 255 if dtype == torch.uint8 else cells.op("wrap", attr=8 * dtype.itemsize)
+
+
+def cast(cells: Cells, dtype: torch.dtype) -> Cells:
+    kind = kind_of(dtype)
+    if kind == "bool":
+        return cells if cells.kind == "bool" else cells.ne(0)
+    if kind == "int" and is_float(cells.kind):
+        low, high = dtype_interval(dtype)
+        above, below = cells >= float(high + 1), cells <= float(low)
+        inside = (above | below | cells.ne(cells)).where(0, cells).op("convert", kind="int", attr=(low, high))
+        return above.where(high, below.where(low, inside))
+    return wrap(cells, dtype) if cells.kind == kind else cells.op("convert", kind=kind)
+
+
+class Shadows:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self._by_storage: dict[int, Shadow] = {}
+        self.faults: list[tuple[Cells, Exception]] = []
+        self.conditions: list[tuple[Cells, str]] = []
+
+    def find(self, tensor: Any) -> Shadow | None:
+        if not isinstance(tensor, Tensor):
+            return None
+        return self._by_storage.get(tensor.untyped_storage().data_ptr())
+
+    def of(self, tensor: Tensor) -> Shadow:
+        address = tensor.untyped_storage().data_ptr()
+        return self._by_storage.setdefault(address, Shadow(tensor)) if address else Shadow(tensor)
+
+    def is_traced(self, tensor: Any) -> bool:
+        shadow = self.find(tensor)
+        return shadow is not None and shadow.handles is not None and tensor.numel() > 0
+
+    def selection(self, tensor: Any) -> Cells | None:
+        shadow = self.find(tensor)
+        return shadow.selection if shadow else None
+
+    def concrete(self, tensor: Tensor) -> np.ndarray:
+        """The contents of a tensor that does not depend on state, for use as data."""
+        shadow = self.find(tensor)
+        if shadow is not None and shadow.numbering:
+            raise refusal(
+                "this uses a row's number as data, so an instance would depend on its place in the batch. "
+                "Draw per-row values from self.keys or self.seeds, and use torch.arange(self.n) only as a "
+                f"first index, as in grid[rows, y, x] (the numbers come from {shadow.numbering})",
+                kind=RowsInteract,
+            )
+        return tensor.detach().numpy()
+
+    def read(self, value: Any, dtype: torch.dtype | None = None) -> Cells:
+        """A tensor or a Python number, converted to `dtype` as torch would."""
+        if not isinstance(value, Tensor):
+            assert dtype is not None
+            widest = torch.float64 if isinstance(value, float) else None
+            return self.tape.const(torch.tensor(value, dtype=widest, device="cpu").to(dtype).numpy(), kind_of(dtype))
+        kind = kind_of(value.dtype)
+        if self.is_traced(value):
+            cells = Cells(self.tape, self._window(value).copy(), kind)
+        elif value.numel() > MAX_ELEMENTS * TAGS:
+            raise too_large()
+        else:
+            cells = self.tape.const(self.concrete(value), kind)
+        return cells if dtype in (None, value.dtype) else cast(cells, dtype)
+
+    def write(self, tensor: Tensor, cells: Cells) -> Tensor:
+        shadow = self.of(tensor)
+        if tensor.numel() == 0:
+            return tensor
+        if shadow.handles is None:
+            whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+            covered = whole.numel() == tensor.numel()
+            shadow.handles = np.zeros(whole.numel(), np.int64) if covered else self.read(whole).handles
+            shadow.numbering = ""
+        self._window(tensor)[...] = cells.handles
+        return tensor
+
+    def tensor(self, cells: Cells, dtype: torch.dtype) -> Tensor:
+        return self.write(torch.ones(cells.shape, dtype=dtype, device="cpu"), cells)
+
+    def fault(self, happened: Cells, error: type[Exception], what: str, selection: Cells | None) -> None:
+        """Note a condition under which eager torch would raise."""
+        if selection is not None:
+            if happened.shape[:1] != selection.shape:
+                raise refusal("this works on a tensor picked by a mask, along another axis. Use torch.where")
+            happened = happened & selection[(slice(None), *[None] * (len(happened.shape) - 1))]
+        self.faults.append((happened, error(f"{current_line()}: {what}")))
+
+    def condition(self, truth: Cells) -> Cells:
+        """Note a comparison that the rules make, for `validate` to see both ways."""
+        if is_rules_own_choice():
+            self.conditions.append((truth, current_line()))
+        return truth
+
+    def expire(self, name_of: Callable[[Shadow], str]) -> None:
+        """Mark what the last call computed, so that any later use of it shows up as hidden state."""
+        unnamed = self.tape.input("hidden", "int", "", (), None).handles
+        for shadow in self._by_storage.values():
+            if shadow.handles is None:
+                continue
+            if not (name := name_of(shadow)):
+                shadow.handles[:] = unnamed
+                continue
+            # Constants that were written into a scratch attribute are still good.
+            ids, which = np.unique(shadow.handles // TAGS, return_inverse=True)
+            constant = np.array([self.tape.entry_of(element).op == "const" for element in ids])
+            shadow.handles[~constant[which]] = self.tape.input("hidden", "int", name, (), None).handles
+
+    def _window(self, tensor: Tensor) -> np.ndarray:
+        handles = self.of(tensor).handles
+        assert handles is not None
+        size = handles.itemsize
+        strides = [stride * size for stride in tensor.stride()]
+        return np.ndarray(tensor.shape, handles.dtype, handles, int(tensor.storage_offset()) * size, strides)

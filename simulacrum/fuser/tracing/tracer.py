@@ -1,0 +1,210 @@
+"""Watches rules run on a tiny batch, and records on the tape every operation that depends on state."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from simulacrum.fuser.ir.nodes import COMPARISONS
+from simulacrum.fuser.tracing import aten, folds, origins  # noqa: F401
+from simulacrum.fuser.tracing.aten import OPERATORS, Call
+from simulacrum.fuser.tracing.indexing import INDEXERS, join_selection, select_by
+from simulacrum.fuser.tracing.origins import branching, current_line, refusal
+from simulacrum.fuser.tracing.shadows import Shadows, cast, kind_of
+from simulacrum.fuser.tracing.tape import TAGS, Cells
+from simulacrum.support.torch_internals import DispatchMode, writes_first_argument
+
+# These only move elements about, so running them on the handles says where each one goes.
+_MOVES = (
+    *("cat", "stack", "roll", "flip", "rot90", "repeat", "tril", "triu", "diag_embed", "constant_pad_nd"),
+    *(f"{mode}_pad{rank}d" for mode in ("replication", "reflection") for rank in (1, 2, 3)),
+)
+_KEEP_NUMBERS = (*_MOVES, "clone", "_to_copy", "index", "index_select")
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_SIZE_QUERIES = ("__len__", "numel", "nelement", "size", "shape")
+_HOST_READS = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr")
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, list | tuple):
+        for value in values:
+            yield from _tensors(value)
+
+
+class HostReads(TorchFunctionMode):
+    """Refuses the ways of looking at data that never reach ATen."""
+
+    def __init__(self, shadows: Shadows) -> None:
+        super().__init__()
+        self.shadows = shadows
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if name in _HOST_READS and (self.shadows.is_traced(args[0]) or self.shadows.selection(args[0])):
+            raise branching()
+        if name in _HOST_READS:
+            self.shadows.concrete(args[0])
+        if name in _SIZE_QUERIES and args and self.shadows.selection(args[0]) and self._asked_by_rules():
+            raise branching()
+        return func(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _asked_by_rules() -> bool:
+        frame = sys._getframe(1)
+        while frame.f_back and origins.is_library(frame):
+            frame = frame.f_back
+        return not origins.is_ours(frame)
+
+
+class Tracer(DispatchMode):
+    def __init__(self, shadows: Shadows, n: int, other_lengths: set[int] | None) -> None:
+        """`torch.arange(n)` counts as the rows' numbers, unless lengths are still being noted."""
+        super().__init__()
+        self.shadows = shadows
+        self.n = n
+        self.other_lengths = other_lengths
+        self.may_draw = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        shadows = self.shadows
+        name = func.overloadpacket.__name__
+        in_place = bool(args) and writes_first_argument(func)
+        name = name.removesuffix("_") if in_place and not name.startswith("__") else name
+        call = Call(name if func.namespace == "aten" else f"{func.namespace}.{name}", shadows, None)
+        inputs = list(_tensors([*args, *kwargs.values()]))
+
+        if torch.Tag.nondeterministic_seeded in func.tags and not self.may_draw:
+            raise refusal(
+                "this uses torch's own random generator, whose stream depends on the batch and the device. "
+                "Draw with simulacrum.rng from self.keys"
+            )
+        if name.endswith("_like") or name.startswith(("new_", "empty")):
+            made = func(*args, **kwargs)
+            return made.zero_() if "empty" in name else made
+        if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
+            if func is torch.ops.aten.view.dtype and shadows.is_traced(args[0]) and args[1] != args[0].dtype:
+                return shadows.tensor(aten.reinterpret(call, *args), args[1])
+            return self._watch_rows(func(*args, **kwargs))
+
+        for tensor in inputs:
+            join_selection(call, shadows.selection(tensor))
+        if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
+            if call.selection or any(map(shadows.is_traced, inputs)):
+                raise branching()
+            shadows.concrete(args[0])
+
+        if not any(map(shadows.is_traced, inputs)) and not (call.selection and name in INDEXERS):
+            result = func(*args, **kwargs)
+            self._pass_on_numbering(name, args, inputs, result)
+        elif name == "nonzero" or (name == "index" and self._only_masks_are_traced(args)):
+            result = self._pick_constants(call, func, args)
+        else:
+            result = self._record(call, func, args, kwargs, in_place)
+            if torch.Tag.pointwise not in func.tags:
+                self._watch_rows(result)
+        for tensor in _tensors(result):
+            if call.selection is not None:
+                shadows.of(tensor).selection = call.selection
+        return result
+
+    def _record(self, call: Call, func: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
+        shadows = self.shadows
+        options = {key: value for key, value in kwargs.items() if key != "out"}
+        if call.name in INDEXERS and "out" not in kwargs:
+            cells = INDEXERS[call.name](call, *args, **options)
+            return shadows.write(args[0], cells) if in_place else shadows.tensor(cells, args[0].dtype)
+        if call.name not in OPERATORS and call.name not in _MOVES:
+            raise call.unknown()
+        if call.name == "div" and not isinstance(args[1], Tensor) and not options.get("rounding_mode"):
+            raise call.unknown(" by a number, called this way,")
+
+        # The real call, on stand-in values, gives the result's shape, dtype and strides.
+        if in_place or "out" in kwargs:
+            result = args[0] if in_place else kwargs["out"]
+        elif call.name in _DIVISIONS:
+            result = func(*(torch.ones_like(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
+        else:
+            result = func(*args, **kwargs)
+        targets = list(_tensors(result))
+        if targets[0].numel() == 0:
+            return result
+        call.dtype = targets[0].dtype
+        row = OPERATORS.get(call.name)
+        made = row(call, *args, **options) if row else self._move(call, func, args, options)
+        tests_for_nan = call.name == "ne" and args[0] is args[1]
+        if call.name in (*COMPARISONS, "gt", "ge", "any", "all") and not tests_for_nan:
+            shadows.condition(made)
+        for target, cells in zip(targets, made if isinstance(made, tuple) else (made,), strict=True):
+            narrowed = cells.kind == "int" and call.dtype != target.dtype
+            shadows.write(
+                target,
+                cast(cells, target.dtype) if narrowed or cells.kind != kind_of(target.dtype) else cells,
+            )
+        return result
+
+    def _move(self, call: Call, func: Any, args: Any, options: dict[str, Any]) -> Cells:
+        def handles(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [handles(item) for item in value]
+            return torch.from_numpy(call.read(value).handles).double() if isinstance(value, Tensor) else value
+
+        padding = call.read(args[2] if call.name == "constant_pad_nd" and len(args) > 2 else 0)
+        args = args[:2] if call.name == "constant_pad_nd" else args
+        moved = getattr(torch.ops.aten, call.name)(*handles(args), **options).long().numpy()
+        return padding.arranged(np.where(moved == 0, padding.handles, moved))
+
+    def _only_masks_are_traced(self, args: Any) -> bool:
+        """Constants picked by a mask stay known, so that row numbers are still fit for indexing."""
+        traced = [index for index in args[1] if self.shadows.is_traced(index)]
+        return not self.shadows.is_traced(args[0]) and all(index.dtype == torch.bool for index in traced)
+
+    def _pick_constants(self, call: Call, func: Any, args: Any) -> Tensor:
+        if call.name == "nonzero":
+            result = torch.from_numpy(select_by(call, args[0])).clone()
+            shadow = self.shadows.of(result)
+            shadow.numbering, shadow.only_numbers = current_line(), True
+            return result
+        for index in filter(self.shadows.is_traced, args[1]):
+            select_by(call, index)
+        result = func(args[0], [torch.ones_like(x) if self.shadows.is_traced(x) else x for x in args[1]])
+        self._pass_on_numbering("index", args, list(_tensors(args)), result)
+        return result
+
+    def _pass_on_numbering(self, name: str, args: Any, inputs: Sequence[Tensor], result: Any) -> None:
+        shadows = self.shadows
+        if name == "arange" and self.other_lengths is not None:
+            self.other_lengths.add(len(result))
+        elif name == "arange" and len(result) == self.n:
+            shadow = shadows.of(result)
+            shadow.numbering, shadow.only_numbers = current_line(), result.tolist() == list(range(self.n))
+        indices = {id(x) for x in _tensors(args[1:3] if "put" not in name else args[1])} if name in INDEXERS else ()
+        for tensor in inputs:
+            source = shadows.find(tensor)
+            if source and source.numbering and not (source.only_numbers and id(tensor) in indices):
+                for shadow in map(shadows.of, _tensors(result)):
+                    shadow.numbering = source.numbering
+                    shadow.only_numbers = source.only_numbers and name in _KEEP_NUMBERS
+
+    def _watch_rows(self, result: Any) -> Any:
+        """Note the first line that takes rows out of order, since the mixing itself shows only later."""
+        tape = self.shadows.tape
+        if not tape.suspect and any(self.shadows.is_traced(x) and not self._in_order(x) for x in _tensors(result)):
+            tape.suspect = current_line()
+        return result
+
+    def _in_order(self, tensor: Tensor) -> bool:
+        tags = self.shadows.read(tensor).handles % TAGS
+        for axis, size in enumerate(tags.shape):
+            expected = np.arange(size) * self.n // size + 1
+            along = np.moveaxis(tags, axis, -1)
+            if size % self.n == 0 and ((along == 0) | (along == expected)).all():
+                return True
+        return not tags.any()

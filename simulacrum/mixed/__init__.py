@@ -1,5 +1,0 @@
-"""Several envs as one batch of tokens, with an env id for each row."""
-
-from simulacrum.mixed.env import MixedEnv, mix
-
-__all__ = ["MixedEnv", "mix"]

@@ -1,0 +1,55 @@
+"""The copy of the rules on which scripted players and action contexts run. It has constants and tunables, not state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simulacrum.rules.batched import BatchedEnv
+from simulacrum.rules.game import CPU, Game
+from simulacrum.support.torch_internals import subclass_dispatch_disabled, tree_leaves
+
+_FACTS = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "size", "dim", "numel", "__len__")
+
+
+def with_tables(game: Game, n: int, device: torch.device = CPU) -> BatchedEnv:
+    """Rules that have whatever their first reset builds."""
+    runner = game.runner(n, device)
+    if game.builds_lazily:
+        runner.start(torch.ones(n, dtype=torch.bool, device=device))
+    return runner.rules
+
+
+def stateless(game: Game, n: int, device: torch.device = CPU) -> BatchedEnv:
+    """Reading their state is an error, since it would not be the env's. Their tunables may be written in place."""
+    rules = with_tables(game, n, device)
+    for name in (*game.shared, *game.row_tunables):
+        setattr(rules, name, getattr(rules, name).clone(memory_format=torch.contiguous_format))
+    for name in {"keys", *game.fields} - game.row_tunables:
+        if hasattr(rules, name):
+            setattr(rules, name, Unreadable.of(getattr(rules, name), name))
+    return rules
+
+
+class Unreadable(Tensor):
+    """It still tells its shape, dtype and device."""
+
+    field: str
+
+    @classmethod
+    def of(cls, tensor: Tensor, field: str) -> "Unreadable":
+        hidden = tensor.new_zeros(()).expand(tensor.shape).as_subclass(cls)
+        hidden.field = field
+        return hidden
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in _FACTS or name.startswith("new_") or name.endswith("_like"):
+            with subclass_dispatch_disabled():
+                return func(*args, **(kwargs or {}))
+        field = next(x.field for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
+        raise RuntimeError(  # Operators would hide a TypeError.
+            f"a scripted player or action_context reads self.{field}, which is state. "
+            "It may use only its observation, and the rules' constants and tunables"
+        )

@@ -1,0 +1,121 @@
+"""The base class of torch rules."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from simulacrum.rules.canvas import Canvas
+
+_Method = TypeVar("_Method", bound=Callable[..., Tensor])
+
+
+def invariant(name: str) -> Callable[[_Method], _Method]:
+    """Mark a method that returns bool[N], true in each row where the named property holds."""
+    if not isinstance(name, str):
+        raise TypeError('an invariant needs a name: write @invariant("name")')
+
+    def mark(method: _Method) -> _Method:
+        method.invariant_name = name  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+class BatchedEnv(ABC):
+    """A game's rules over `n` independent instances, in plain torch. Run them with `simulacrum.make`.
+
+    Rules hold only the game. Seeding, counting steps, time limits and starting the next episode are
+    done for them, on the int64[N] tensors `seeds`, `episodes`, `keys` and `t`.
+    """
+
+    # Optional, on the class or the instance. The spaces are those of one instance.
+    action_space: Space | None = None
+    observation_space: Space | None = None
+    max_steps: int | None = None
+    worst_return: float = -1.0  # What other libraries' clients pay a player who forfeits by an illegal action.
+    action_fields: Sequence[str] = ()  # Names for the entries along an action's last axis, which errors use.
+    # On the class itself: players and `action_context` use only their own row and constants, so they may be fused.
+    pure_players: bool = False
+
+    def __init__(
+        self,
+        n: int,
+        *,
+        debug: bool = False,
+        failures_dir: str | Path | None = None,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        self.n = n
+        self.debug = debug
+        self.failures_dir = failures_dir
+        self.device = torch.device(device)
+        self.seeds, self.episodes, self.keys, self.t = (
+            torch.zeros(n, dtype=torch.int64, device=self.device) for _ in range(4)
+        )
+
+    @abstractmethod
+    def _reset_instances(self, mask: Tensor) -> None:
+        """Start the rows where bool[N] `mask` is true and leave the others. `keys` and `t` are already set."""
+
+    @abstractmethod
+    def _step_impl(self, actions: Tensor) -> tuple[Any, ...]:
+        """Play one action in every row. `t` rises by one afterwards.
+
+        Returns `(reward, terminated)`, optionally followed by `truncated` (or None) and a dict of extra
+        [N, ...] tensors for `info`.
+        """
+
+    @abstractmethod
+    def observe(self) -> Tensor | dict[str, Tensor]:
+        """The observation [N, ...], or a dict of them."""
+
+    @abstractmethod
+    def state_tensors(self) -> dict[str, Tensor]:
+        """Every [N, ...] attribute that lasts from one step to the next, by name."""
+
+    def tunable_tensors(self) -> dict[str, Tensor]:
+        """Attributes that `Env.tune` may change during a run, by name: [N, ...] for one value a row."""
+        return {}
+
+    def legal_mask(self) -> Tensor | None:
+        """bool[N, A], true for each action that may be played now. A MultiDiscrete's entries go end to end."""
+        return None
+
+    def player_to_move(self) -> Tensor | None:
+        """Makes the game turn-based: the seat to move, [N]. Rewards are then [N, seats]."""
+        return None
+
+    def time_elapsed(self) -> Tensor | None:
+        """What `max_steps` limits, [N], if that is not `t`."""
+        return None
+
+    def scripted_policies(self) -> Mapping[str, Callable[..., Tensor]]:
+        """Players by name, each from a batch of observations to actions. `validate` uses them to reach goals.
+
+        One that has a parameter `seeds` also gets fresh int64[N] bits, to use as keys for `simulacrum.rng`.
+        """
+        return {}
+
+    def action_metadata(self) -> Tensor | None:
+        """Integers [A, columns]: what is always true of each action."""
+        return None
+
+    def action_context(self, obs: Any) -> Tensor | None:
+        """Integers [N, A, columns]: what each action would do now. It gets only what the player to move can see."""
+        return None
+
+    def describe_action(self, action: Any) -> str | None:
+        return None
+
+    def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:  # noqa: B027
+        """Draw one row, whose fields come as NumPy values."""
+
+    @classmethod
+    def invariants(cls) -> dict[str, Callable[[Any], Tensor]]:
+        members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+        return {m.invariant_name: m for m in members.values() if hasattr(m, "invariant_name")}

@@ -1,0 +1,185 @@
+"""The meanings of arithmetic, functions, casts and writes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simulacrum import math
+from simulacrum.math import primitives
+from simulacrum.rules.exact.mode import MEANINGS, means
+from simulacrum.support.torch_internals import assert_on_device
+
+
+def _any_float(*values: Any) -> bool:
+    return any(x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float) for x in values)
+
+
+def _for_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda x, other: function(x, other) if _any_float(x, other) else NotImplemented
+
+
+def _register_functions() -> None:
+    for name in (
+        "sin",
+        "cos",
+        "tan",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+        "tanh",
+        "sigmoid",
+        "sqrt",
+    ):
+        MEANINGS[name] = getattr(math, name)
+    for name in ("asin", "acos", "atan"):
+        MEANINGS[name] = MEANINGS[f"arc{name[1:]}"] = getattr(math, name)
+    means("atan2", "arctan2")(lambda x, other: math.atan2(x, other))
+    means("hypot")(lambda x, other: math.hypot(x, other))
+    means("reciprocal")(lambda x: math.div(1.0, x))
+    means("rsqrt")(lambda x: math.div(1.0, math.sqrt(x)))
+    means("square")(lambda x: x * x)
+    means("pow")(_for_floats(math.pow))
+    means("minimum")(_for_floats(math.minimum))
+    means("maximum")(_for_floats(math.maximum))
+
+
+_register_functions()
+
+
+def _dividing(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    def meaning(x: Any, other: Any) -> Any:
+        if _any_float(x, other):
+            return function(x, other)
+        if isinstance(other, Tensor) and other.is_cuda:  # CUDA would return an arbitrary number.
+            assert_on_device(other.ne(0).all(), "integer division by zero")
+        return NotImplemented
+
+    return meaning
+
+
+def _truncated_quotient(x: Any, other: Any) -> Tensor:
+    return math.div(x, other).trunc()
+
+
+_floor_divide = means("floor_divide", "__floordiv__")(_dividing(math.floor_divide))
+means("remainder", "__mod__")(_dividing(math.remainder))
+means("fmod")(_dividing(math.fmod))
+
+
+@means("div", "divide", "true_divide", "__truediv__")
+def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return math.div(x, other)
+    return (_floor_divide if rounding_mode == "floor" else _dividing(_truncated_quotient))(x, other)
+
+
+@means("add")
+def _add(x: Any, other: Any, *, alpha: float = 1) -> Any:
+    return NotImplemented if alpha == 1 else x + other * alpha
+
+
+@means("sub", "subtract")
+def _sub(x: Any, other: Any, *, alpha: float = 1) -> Any:
+    return NotImplemented if alpha == 1 else x - other * alpha
+
+
+means("addcmul")(lambda x, tensor1, tensor2, *, value=1: x + tensor1 * tensor2 * value)
+means("addcdiv")(lambda x, tensor1, tensor2, *, value=1: x + math.div(tensor1, tensor2) * value)
+means("lerp")(lambda x, end, weight: x + weight * (end - x))
+
+
+@means("clamp", "clip")
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
+    if not _any_float(x, min, max) or (min is None and max is None):
+        return NotImplemented
+    return math.clamp(x, min, max)
+
+
+means("clamp_min")(lambda x, min: _clamp(x, min=min))
+means("clamp_max")(lambda x, max: _clamp(x, max=max))
+means("relu")(lambda x: _clamp(x, min=0))
+means("hardtanh")(lambda x, min_val=-1.0, max_val=1.0: _clamp(x, min_val, max_val))
+
+
+@means("round")
+def _round(x: Tensor, *, decimals: int = 0) -> Any:
+    if decimals == 0 or not x.is_floating_point():
+        return NotImplemented
+    scale = 10.0 ** abs(decimals)
+    return math.div((x * scale).round(), scale) if decimals > 0 else math.div(x, scale).round() * scale
+
+
+def _cast(x: Tensor, dtype: Any) -> Any:
+    integer = isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex)
+    if integer and dtype != torch.bool and isinstance(x, Tensor) and x.is_floating_point():
+        return primitives.saturate(x, dtype)
+    return NotImplemented
+
+
+@means("to", "type", "type_as", "as_tensor")
+def _to(x: Any, *args: Any, **kwargs: Any) -> Any:
+    targets = [target for target in (*args, *kwargs.values()) if not isinstance(target, bool)]
+    for target in targets:
+        result = _cast(x, target.dtype if isinstance(target, Tensor) else target)
+        if result is not NotImplemented:
+            places = [
+                t.device if isinstance(t, Tensor) else t for t in targets if isinstance(t, Tensor | torch.device | str)
+            ]
+            return result.to(places[0]) if places else result
+    return NotImplemented
+
+
+for _name, _dtype in {
+    "long": torch.int64,
+    "int": torch.int32,
+    "short": torch.int16,
+    "char": torch.int8,
+    "byte": torch.uint8,
+}.items():
+    means(_name)(lambda x, *, _dtype=_dtype: _cast(x, _dtype))
+
+means("copy")(lambda x, source, non_blocking=False: _cast(source, x.dtype))
+
+
+@contextmanager
+def writes_in_order(x: Tensor) -> Iterator[None]:
+    """With several threads, the CPU lets any of the writes to one element win. On CUDA the cure needs a sync."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(before or int(x.is_cpu))
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+@means("__setitem__")
+def _set_item(x: Tensor, index: Any, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return NotImplemented
+    cast = _cast(value, x.dtype)
+    with writes_in_order(x):
+        x[index] = value if cast is NotImplemented else cast
+    return None
+
+
+@means("index_put_")
+def _index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+    with writes_in_order(x):
+        return x.index_put_(indices, values, accumulate)
+
+
+means("index_put")(lambda x, *args, **kwargs: _index_put(x.clone(), *args, **kwargs))
+
+
+@means("one_hot")
+def _one_hot(x: Tensor, num_classes: int = -1) -> Any:
+    if num_classes < 0:
+        return NotImplemented
+    # The stock call reads its input on the host to check it; scatter checks where the data is.
+    return x.new_zeros((*x.shape, num_classes)).scatter_(-1, x.unsqueeze(-1), 1)

@@ -1,0 +1,108 @@
+"""Rules with their settings."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from simulacrum.contract.actions import ActionSpec
+from simulacrum.contract.interface import Interface, Spec
+from simulacrum.rules.batched import BatchedEnv
+from simulacrum.rules.runner import Runner, running_rules
+from simulacrum.support.arguments import whole_number
+
+CPU = torch.device("cpu")
+
+
+class Game(Interface):
+    """What every backend is built from. Making one plays a step on a tiny batch to learn the shapes."""
+
+    def __init__(
+        self,
+        rules: type[BatchedEnv],
+        params: Mapping[str, Any],
+        action_space: Space | None = None,
+        max_steps: int | None = None,
+        num_envs: int = 1,
+    ) -> None:
+        super().__init__(rules.__name__, {name: _own_copy(value) for name, value in params.items()})
+        self.rules = rules
+        self.num_envs = num_envs
+        try:
+            self._describe(3, action_space, max_steps)
+        except (RuntimeError, IndexError):  # Some rules only work at certain batch sizes.
+            self._describe(num_envs, action_space, max_steps)
+
+    def build(self, n: int, device: torch.device = CPU) -> BatchedEnv:
+        with running_rules(device):
+            params = {name: _own_copy(value, device) for name, value in self.params.items()}
+            rules = self.rules(n, device=device, **params)
+        if not hasattr(rules, "seeds"):
+            raise TypeError(f"{self.name}.__init__ must call super().__init__(n, **kwargs)")
+        if rules.device != device:
+            raise TypeError(f"{self.name}.__init__ must pass `device` on to super().__init__")
+        return rules
+
+    def runner(self, n: int, device: torch.device = CPU) -> Runner:
+        return Runner(self.build(n, device), self.actions, self.max_steps)
+
+    def check_state(self, state: Mapping[str, Tensor]) -> None:
+        """Raise if the rules have added, dropped, reshaped or retyped a field."""
+        if state.keys() - self.fields.keys() or self.fields.keys() - state.keys() - self.row_tunables:
+            raise TypeError(f"{self.name}.state_tensors() changed from {list(self.fields)} to {list(state)}")
+        for name, tensor in state.items():
+            if Spec.of_rows(tensor) != self.fields[name]:
+                raise TypeError(
+                    f"{self.name}: self.{name} began as {self.fields[name]} and became {Spec.of_rows(tensor)}. "
+                    "State must keep its shape and dtype: cast the new value"
+                )
+
+    def _describe(self, n: int, action_space: Space | None, max_steps: int | None) -> None:
+        rules = self.build(n)
+        action_space = rules.action_space if action_space is None else action_space
+        if action_space is None:
+            raise ValueError(f"{self.name} declares no action_space: pass one, as in action_space=Discrete(4)")
+        self.actions = ActionSpec.of(action_space, rules.action_fields if action_space == rules.action_space else ())
+        self.worst_return = rules.worst_return
+        max_steps = rules.max_steps if max_steps is None else max_steps
+        self.max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
+
+        runner = Runner(rules, self.actions, self.max_steps)
+        tunables = runner.tunables()
+        wider = self.runner(2 * n).tunables() if tunables else {}
+        self.shared = {name: x.clone() for name, x in tunables.items() if wider[name].shape == x.shape}
+        self.row_tunables = tunables.keys() - self.shared.keys()
+
+        rules.episodes -= 1
+        built = {name for name, value in vars(rules).items() if value is not None}
+        runner.start(torch.ones(n, dtype=torch.bool, device="cpu"))
+        self.builds_lazily = any(value is not None and name not in built for name, value in vars(rules).items())
+        state = runner.state() | {name: x for name, x in tunables.items() if name in self.row_tunables}
+        self.fields = {name: Spec.of_rows(tensor) for name, tensor in state.items()}
+        runner.bind({name: tensor.clone() for name, tensor in state.items()})
+        self.observation = {key: Spec.of_rows(part) for key, part in runner.observe().items()}
+        situation = runner.situation()
+        self.situation = {name: Spec.of_rows(tensor) for name, tensor in situation.items()}
+        transition = runner.play(self.actions.harmless(n, situation.get("legal_mask")))
+        if "player" in situation and transition.reward.dim() != 2:
+            raise ValueError(f"{self.name} has a player to move, so its reward must be [N, seats]")
+        if clash := situation.keys() & transition.extras.keys():
+            raise ValueError(f"_step_impl may not return an extra named {clash.pop()!r}: the env supplies that one")
+        self.check_state(runner.state())
+        self.transition = [Spec.of_rows(tensor) for tensor in transition.tensors()]
+        self.extras = list(transition.extras)
+        if "player" in situation:
+            self.check_players(situation["player"])
+        if rules.observation_space is not None:
+            self.observation_space = rules.observation_space
+        else:
+            parts = {key: spec.widest_box() for key, spec in self.observation.items()}
+            self.observation_space = parts.get(None) or spaces.Dict([(str(k), v) for k, v in parts.items()])
+
+
+def _own_copy(value: Any, device: torch.device = CPU) -> Any:
+    """A copy, so that neither the caller nor the rules can change a setting behind a kernel's back."""
+    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)

@@ -1,0 +1,168 @@
+"""Calls a `BatchedEnv`'s hooks in the order of the contract. Eager stepping and tracing both go through it."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from simulacrum import math, rng
+from simulacrum.contract.actions import ActionSpec
+from simulacrum.rules.batched import BatchedEnv
+from simulacrum.rules.exact import ExactMode
+
+EPISODE_FIELDS = ("seeds", "episodes", "t")
+
+
+class Transition(NamedTuple):
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    extras: dict[str, Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.reward, self.terminated, self.truncated, *self.extras.values()]
+
+
+@contextmanager
+def running_rules(device: torch.device) -> Iterator[None]:
+    """The setting for any call into a user's rules: exact floats, and plain tensors with no gradients."""
+    with torch.inference_mode(False), torch.no_grad(), _as_default_device(device), ExactMode():
+        yield
+
+
+def _as_default_device(device: torch.device) -> AbstractContextManager[object]:
+    """After `torch.set_default_device`, rules may name no device. They are traced on the CPU even so."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else device
+
+
+def optional_hook(rules: Any, name: str, *arguments: Any) -> Any:
+    """None if the rules use the name for something else, such as a tensor."""
+    hook = getattr(rules, name, None)
+    return hook(*arguments) if inspect.ismethod(hook) else None
+
+
+class Runner:
+    def __init__(self, rules: BatchedEnv, actions: ActionSpec, max_steps: int | None) -> None:
+        self.rules = rules
+        self.actions = actions.to(rules.device)
+        self.max_steps = max_steps
+
+    def start(self, mask: Tensor) -> None:
+        """Start the next episode of the masked rows."""
+        rules = self.rules
+        with running_rules(self.rules.device):
+            rules.episodes = rules.episodes + mask
+            rules.keys = rng.episode_key_torch(rules.seeds, rules.episodes)
+            rules.t = rules.t.masked_fill(mask, 0)
+            rules._reset_instances(mask.clone())
+
+    def play(self, actions: Tensor) -> Transition:
+        """Step every row with valid actions, and do not reset."""
+        rules, spec = self.rules, self.actions
+        with running_rules(self.rules.device):
+            # Either way the rules get a copy, which they are free to modify.
+            actions = math.clamp(actions, spec.low, spec.high) if spec.continuous else actions.clone()
+            reward, terminated, truncated, extras = self._unpack(rules._step_impl(actions))
+            rules.t = rules.t + 1
+            if self.max_steps is not None:
+                elapsed = optional_hook(rules, "time_elapsed")
+                truncated = truncated | ((rules.t if elapsed is None else elapsed) >= self.max_steps)
+            if (player := self._player()) is not None:  # Whose view the final observation is.
+                extras["final_player"] = player
+        return Transition(reward, terminated, truncated, extras)
+
+    def observe(self) -> dict[str | None, Tensor]:
+        """The observation's parts by key. A plain tensor has the key None."""
+        with running_rules(self.rules.device):
+            observation = self.rules.observe()
+        if isinstance(observation, Mapping):
+            return {key: part for key, part in self._batched_dict(observation, "observe()").items()}
+        return {None: self._batched(observation, "observe()")}
+
+    def legal_mask(self) -> Tensor | None:
+        with running_rules(self.rules.device):
+            mask = optional_hook(self.rules, "legal_mask")
+        if mask is not None:
+            if self.actions.continuous:
+                raise TypeError("legal_mask() is for discrete actions, and these are continuous")
+            shape = (self.rules.n, sum(self.actions.sizes))
+            if self._batched(mask, "legal_mask()").dtype != torch.bool or mask.shape != shape:
+                raise TypeError(f"legal_mask() must be bool[N, {shape[1]}], got {mask.dtype}{list(mask.shape)}")
+        return mask
+
+    def allows(self, actions: Tensor) -> Tensor:
+        mask = self.legal_mask()
+        assert mask is not None
+        with running_rules(self.rules.device):
+            return functools.reduce(operator.and_, self.actions.legal_in(mask, actions).unbind(1))
+
+    def situation(self) -> dict[str, Tensor]:
+        """The legal mask and the player to move, where the rules have them."""
+        mask = self.legal_mask()
+        with running_rules(self.rules.device):
+            found = {"legal_mask": mask, "player": self._player()}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+    def view(self) -> list[Tensor]:
+        return [*self.observe().values(), *self.situation().values()]
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that the rules now hold, by attribute name. They are not copies."""
+        listed = self._attributes(self.rules.state_tensors(), "state_tensors")
+        listed.pop("keys", None)  # It follows from the seed and the episode.
+        return self._batched_dict({name: getattr(self.rules, name) for name in EPISODE_FIELDS} | listed, "state")
+
+    def tunables(self) -> dict[str, Tensor]:
+        return self._attributes(self.rules.tunable_tensors(), "tunable_tensors")
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            setattr(self.rules, name, tensor)
+
+    def _player(self) -> Tensor | None:
+        player = optional_hook(self.rules, "player_to_move")
+        if player is not None and (self._batched(player, "player_to_move()").dim() != 1 or player.is_floating_point()):
+            raise TypeError(f"player_to_move() must be integers [N], got {player.dtype}{list(player.shape)}")
+        return None if player is None else player.to(torch.int64, copy=True)
+
+    def _unpack(self, result: Any) -> Transition:
+        if not isinstance(result, tuple | list) or not 2 <= len(result) <= 4:
+            raise TypeError("_step_impl must return (reward, terminated), then optionally truncated and a dict")
+        padded: list[Any] = [*result, None, None]
+        reward, terminated, truncated, extras = padded[:4]
+        self._batched(reward, "the reward")
+        if truncated is None:
+            truncated = torch.zeros(self.rules.n, dtype=torch.bool, device=self.rules.device)
+        for name, flag in (("terminated", terminated), ("truncated", truncated)):
+            if self._batched(flag, name).dtype != torch.bool or flag.dim() != 1:
+                raise TypeError(f"{name} must be bool[N], got {flag.dtype} of shape {list(flag.shape)}")
+        if extras and "final_obs" in extras:
+            raise ValueError("_step_impl may not return an extra named 'final_obs': the env supplies that one")
+        return Transition(reward, terminated, truncated, self._batched_dict(extras or {}, "extra"))
+
+    def _attributes(self, listed: Any, hook: str) -> dict[str, Tensor]:
+        if not isinstance(listed, Mapping):
+            raise TypeError(f"{hook}() must return a dict of tensors, got {type(listed).__name__}")
+        for name, tensor in listed.items():
+            if not isinstance(tensor, Tensor) or getattr(self.rules, str(name), None) is not tensor:
+                raise TypeError(f"{hook}() must map attribute names to tensors: {name!r} is not self.{name}")
+        return dict(listed)
+
+    def _batched_dict(self, tensors: Mapping[Any, Any], what: str) -> dict[str, Tensor]:
+        if not all(isinstance(name, str) for name in tensors):
+            raise TypeError(f"the keys of {what} must be strings, got {list(tensors)}")
+        return {name: self._batched(tensor, f"{what} {name!r}") for name, tensor in tensors.items()}
+
+    def _batched(self, tensor: Any, what: str) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{what} must be a tensor, got {type(tensor).__name__}")
+        if tensor.shape[:1] != (self.rules.n,):
+            raise ValueError(
+                f"{what} must have one row per instance, [{self.rules.n}, ...], but has shape {list(tensor.shape)}"
+            )
+        return tensor

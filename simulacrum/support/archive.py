@@ -1,0 +1,91 @@
+"""Our files: safetensors, with one JSON header that names the format and its version and holds a checksum."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from simulacrum.support.files import replacing
+
+_KEY = "simulacrum"
+
+
+class Format(NamedTuple):
+    name: str
+    version: int
+
+
+def write(path: Path, format: Format, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """A reader finds the old file or the new one, whenever the process dies."""
+    stored, starts = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        shares = tensor.untyped_storage().data_ptr() in starts or tensor.untyped_storage().nbytes() != tensor.nbytes
+        stored[name] = tensor.clone() if shares else tensor
+        starts.add(tensor.untyped_storage().data_ptr())
+    content = json.loads(json.dumps(header))
+    envelope = {
+        "format": format.name,
+        "version": format.version,
+        "content": content,
+        "crc32": _checksum(content, stored),
+    }
+    with replacing(path) as partial:
+        try:
+            safetensors.torch.save_file(stored, partial, {_KEY: json.dumps(envelope)})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"could not write {path}: {error}") from error
+
+
+def read(path: Path, format: Format) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with _opened(path, format) as (envelope, file):
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if envelope.get("crc32") != _checksum(envelope["content"], tensors):
+        raise ValueError(f"{path} is damaged: its content does not match its checksum")
+    return envelope["content"], tensors
+
+
+def read_header(path: Path, format: Format) -> dict[str, Any]:
+    with _opened(path, format) as (envelope, _):
+        return envelope["content"]
+
+
+@contextmanager
+def _opened(path: Path, format: Format) -> Iterator[tuple[dict[str, Any], Any]]:
+    what = f"simulacrum {format.name}"
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no {what} at {path}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            envelope = json.loads((file.metadata() or {}).get(_KEY, "{}"))
+            if not isinstance(envelope, dict) or envelope.get("format") != format.name or "content" not in envelope:
+                raise ValueError(f"{path} is a safetensors file, but not a {what}")
+            if (version := envelope.get("version")) != format.version:
+                raise ValueError(f"{path} has format version {version}; this release reads version {format.version}")
+            yield envelope, file
+    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is cut off, or is not a {what}: {error}") from error
+
+
+def load_exactly(targets: Mapping[str, Tensor], state: Mapping[str, Tensor], what: str = "the checkpoint") -> None:
+    """Copies into all of the targets, or into none."""
+    for name, target in targets.items():
+        if name not in state or (state[name].shape, state[name].dtype) != (target.shape, target.dtype):
+            found = f"is {state[name].dtype}{list(state[name].shape)}" if name in state else "is missing"
+            raise ValueError(f"{what} does not fit: {name} {found}, and should be {target.dtype}{list(target.shape)}")
+    for name, target in targets.items():
+        target.copy_(state[name])
+
+
+def _checksum(content: Any, tensors: Mapping[str, Tensor]) -> int:
+    shapes = {name: [str(x.dtype), *x.shape] for name, x in tensors.items()}
+    total = zlib.crc32(json.dumps([content, shapes], sort_keys=True).encode())
+    for name in sorted(name for name, x in tensors.items() if x.numel()):
+        total = zlib.crc32(tensors[name].view(-1).view(torch.uint8).numpy().data, total)
+    return total

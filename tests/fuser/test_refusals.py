@@ -1,0 +1,335 @@
+"""Rules that cannot be fused. Each marks with a comment the line that the error must name."""
+
+import random
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Discrete
+
+import simulacrum
+from simulacrum import BatchedEnv, FusionError
+
+from ..helpers import assert_matches_torch
+
+CALLS = 0
+
+
+class Plain(BatchedEnv):
+    action_space = Discrete(3)
+    max_steps = 4
+
+    def __init__(self, n, **base):
+        super().__init__(n, **base)
+        self.x = torch.zeros(n, 2)
+        self.last = torch.zeros(n)
+        self.calls = 0
+
+    def _reset_instances(self, mask):
+        self.x[mask] = 0
+
+    def _step_impl(self, actions):
+        self.x += actions[:, None]
+        return self.reward(actions), actions == 2
+
+    def reward(self, actions):
+        return self.x[:, 0]
+
+    def observe(self):
+        return self.x
+
+    def state_tensors(self):
+        return {"x": self.x}
+
+
+CASES = {}
+
+
+def refused(reason):
+    def register(member):
+        rules = member if isinstance(member, type) else type(member.__name__, (Plain,), {"reward": member})
+        CASES[member.__name__] = rules, reason
+        return member
+
+    return register
+
+
+@refused("mixes instances")
+def batch_mean(self, actions):
+    return self.x[:, 0] - self.x.mean()  # here
+
+
+@refused("mixes instances")
+def neighbour(self, actions):
+    other = self.x.roll(1, 0)  # here
+    return other[:, 0]
+
+
+@refused("mixes instances")
+def first_row(self, actions):
+    leader = actions[0]  # here
+    return (actions + leader).float()
+
+
+@refused("mixes instances")
+def missing_unsqueeze(self, actions):
+    return (self.x[:, :1] * actions).sum(1)  # here
+
+
+@refused("mixes instances")
+def row_chosen_by_data(self, actions):
+    return self.x[actions % 2, 0]  # here
+
+
+@refused("row's number")
+def row_number(self, actions):
+    return actions + (torch.arange(self.n) // 1000).float()  # here
+
+
+@refused("row's number")
+def constant_by_row(self, actions):
+    return actions * torch.linspace(0, 1, self.n)  # here
+
+
+@refused("row's number")
+class GroupsFromNumpy(Plain):
+    def __init__(self, n, **base):
+        super().__init__(n, **base)
+        self.group = torch.from_numpy(np.arange(n) // 100)
+
+    def reward(self, actions):
+        return (actions + self.group).float()  # here
+
+
+@refused("batch size")
+def batch_size(self, actions):
+    return actions * float(self.n)  # here
+
+
+@refused("branches on data")
+def branch(self, actions):
+    if (actions == 1).any():  # here
+        self.x += 1
+    return self.x[:, 0]
+
+
+@refused("branches on data")
+def through_numpy(self, actions):
+    return torch.from_numpy(actions.numpy() * 0.5)  # here
+
+
+@refused("branches on data")
+def count_picked(self, actions):
+    return self.x[:, 0] + len(actions[actions == 1])  # here
+
+
+@refused("'last' carries data .* missing from state_tensors")
+def unlisted_state(self, actions):
+    change = actions - self.last
+    self.last = actions.float()  # here
+    return change
+
+
+@refused("'last' changes .* missing from state_tensors")
+def unlisted_counter(self, actions):
+    self.last += 1  # here
+    return (self.last > 1000).float()
+
+
+@refused("'calls' changes")
+def python_counter(self, actions):
+    self.calls += 1  # here
+    return self.x[:, 0] * (self.calls > 1000)
+
+
+@refused("'CALLS' changes")
+def global_counter(self, actions):
+    global CALLS
+    CALLS += 1  # here
+    return self.x[:, 0] * (CALLS > 10**9)
+
+
+@refused("each time it is called")
+def python_random(self, actions):
+    return self.x[:, 0] + random.random()  # here
+
+
+@refused("each time it is called")
+def rare_python_chance(self, actions):
+    return self.x[:, 0] + (random.random() < 1e-9)  # here
+
+
+@refused("each time it is called")
+def rare_numpy_chance(self, actions):
+    return self.x[:, 0] + (np.random.rand() < 1e-9)  # here
+
+
+@refused("'generator' changes")
+class OwnGenerator(Plain):
+    def __init__(self, n, **base):
+        super().__init__(n, **base)
+        self.generator = np.random.RandomState(0)
+
+    def reward(self, actions):
+        return self.x[:, 0] + (self.generator.rand() < 1e-9)  # here
+
+
+@refused("'chances' changes")
+class SamplesASpace(Plain):
+    chances = Discrete(10**9)
+
+    def reward(self, actions):
+        return self.x[:, 0] + bool(self.chances.sample() == 0)  # here
+
+
+@refused("torch's own random generator")
+def torch_random(self, actions):
+    return torch.rand(self.n)  # here
+
+
+@refused("without a seed")
+class UnseededTable(Plain):
+    def __init__(self, n, **base):
+        super().__init__(n, **base)
+        self.table = torch.rand(3)
+
+    def reward(self, actions):
+        return self.table[actions]  # here
+
+
+@refused("operation lgamma cannot be fused")
+def unknown_operation(self, actions):
+    return torch.lgamma(self.x[:, 0])  # here
+
+
+@refused("float16 cannot be fused")
+def half_precision(self, actions):
+    return self.x[:, 0].half().float()  # here
+
+
+@refused("too large to fuse.*30,000 operations")
+def too_large(self, actions):
+    return (self.x[:, :1] + torch.arange(300_000)).amax(1)  # here
+
+
+@refused("outside its mask")
+class IgnoresTheMask(Plain):
+    def _reset_instances(self, mask):  # here
+        self.x = torch.zeros_like(self.x)
+
+
+@refused("changes self.x in rows outside its mask")
+class RarelyShowsIt(IgnoresTheMask):
+    def _step_impl(self, actions):
+        self.x += (self.t == 3)[:, None]
+        return self.x[:, 0], actions == 2
+
+
+@refused("outside its mask")
+class HalvesEveryRow(Plain):
+    def _reset_instances(self, mask):  # here
+        self.x = torch.where(mask[:, None], 0, self.x / 2)
+
+
+@refused("mixes instances")
+class CountsTheMask(Plain):
+    def _reset_instances(self, mask):  # here
+        self.x[mask] = float(mask.all())
+
+
+@refused("observe.. changes the state")
+class ObservingWrites(Plain):
+    def observe(self):  # here
+        return self.x.add_(1)
+
+
+@refused("may not change self.keys")
+def new_keys(self, actions):
+    self.keys = self.keys + 1  # here
+    return self.x[:, 0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_names_the_line_and_the_reason(name):
+    rules, reason = CASES[name]
+    with pytest.raises(FusionError, match=rf"(?s)^{__file__}:\d+: .*{reason}.*# here$"):
+        simulacrum.make(rules, 200, backend="simd")
+
+
+@pytest.mark.parametrize("name", ["batch_mean", "branch", "torch_random", "unknown_operation", "unlisted_state"])
+def test_auto_runs_them_on_torch_with_one_warning(name):
+    rules, reason = CASES[name]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        env = simulacrum.make(rules, 5)
+        env.reset(seed=0)
+        steps = [env.step(torch.ones(5, dtype=torch.int64)) for _ in range(4)]
+    assert env.backend == "torch" and steps[-1].truncated.all()
+    (warning,) = caught
+    assert reason.split(" .*")[0] in str(warning.message) and warning.filename == __file__
+
+
+def test_another_threads_draws_are_not_the_rules():
+    done = threading.Event()
+
+    def draw():
+        while not done.wait(1e-4):
+            random.random(), np.random.rand()
+
+    (thread := threading.Thread(target=draw)).start()
+    try:
+        assert simulacrum.make(Plain, 5).backend == "simd"
+    finally:
+        done.set(), thread.join()
+
+
+def test_hidden_state_is_not_saved_in_part():
+    with pytest.warns(UserWarning):
+        env = simulacrum.make(CASES["unlisted_state"][0], 5)
+    env.reset(seed=0)
+    with pytest.raises(RuntimeError, match=r"cannot be saved whole.*'last'"):
+        env.state_dict()
+
+
+def test_a_cached_kernel_does_not_excuse_an_unmasked_reset():
+    simulacrum.make(Plain, 200, backend="simd")
+    with pytest.raises(FusionError, match="outside its mask"):
+        simulacrum.make(IgnoresTheMask, 200, backend="simd")
+
+
+def test_a_reset_may_write_other_rows_with_what_they_hold():
+    class Recomputes(Plain):
+        def _reset_instances(self, mask):
+            self.x[mask] = 0
+            self.reward(None)
+
+        def reward(self, actions):
+            self.last = self.x.sum(1)
+            return self.last
+
+        def state_tensors(self):
+            return {"x": self.x, "last": self.last}
+
+    assert_matches_torch(Recomputes, "simd")
+
+
+def test_the_plain_game_does_fuse():
+    assert simulacrum.make(Plain, 200).backend == "simd"
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (dict(reward=lambda self, a: setattr(self, "x", self.x.double()) or a), r"self.x began as float32\[N, 2\]"),
+        (dict(reward=lambda self, a: 1.0), "the reward must be a tensor"),
+        (dict(observe=lambda self: self.x.T), "one row per instance"),
+        (dict(_step_impl=lambda self, a: (a, a)), r"terminated must be bool\[N\]"),
+        (dict(state_tensors=lambda self: {"y": self.x}), "'y' is not self.y"),
+        (dict(__init__=lambda self, n, **base: None), "must call super"),
+    ],
+)
+def test_broken_hooks_fail_on_every_backend(backend, members, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        simulacrum.make(type("Broken", (Plain,), members), 5, backend="torch" if backend == "triton" else backend)
