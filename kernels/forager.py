@@ -19,12 +19,12 @@ import triton.language as tl
 from simulacrum import rng
 from simulacrum.envs.forager import Slot as Draw
 from simulacrum.fuser.ir.nodes import INT64, Cell
-from simulacrum.fuser.passes.layout import Layout, Slot
+from simulacrum.fuser.passes.layout import BitField, StateLayout
 from simulacrum.fuser.passes.rewrites import reciprocal_parts
 from simulacrum.math.primitives import signed
 from simulacrum.rules.game import Game
 
-from .gpu.definition import Design, Tuning
+from .gpu.definition import GpuTuning, KernelDefinition
 from .gpu.triton_parts import (
     NOWHERE,
     list_finished,
@@ -74,7 +74,7 @@ class Constants:
     prefixes: tuple[int, ...]  # Of each draw's hash, at slot * berries + index.
 
 
-def design(game: Game, tuning: Tuning) -> Design | None:
+def define(game: Game, tuning: GpuTuning) -> KernelDefinition | None:
     """None if the settings do not fit this kernel's packing."""
     rules: Any = game.build(1)
     berries, kinds = rules.num_berries, len(rules.gains)
@@ -86,29 +86,29 @@ def design(game: Game, tuning: Tuning) -> Design | None:
     if berries > MAX_BERRIES or kinds > MAX_KINDS or max(berry_bits, rules.step_limit.bit_length()) > WORD_BITS:
         return None
 
-    layout = Layout(tuning.block)
+    layout = StateLayout(tuning.block)
 
-    def place(cell: Cell, slot: Slot, count: int) -> None:
+    def place(cell: Cell, slot: BitField, count: int) -> None:
         layout.slots[cell], layout.limits[cell] = slot, (0, count - 1)
 
     one_word = 2 * side_bits + berries + t_bits <= WORD_BITS
     agent = [layout.new_word("hot", 32) for _ in range(1 if one_word else 3)]
     alive_shift, t_shift = (2 * side_bits, 2 * side_bits + berries) if one_word else (0, 0)
     for axis in range(2):
-        place(Cell("pos", axis), Slot(agent[0], axis * side_bits, side_bits), rules.grid)
-    place(Cell("t", 0), Slot(agent[-1], t_shift, t_bits), last_t)
-    layout.slots[Cell("energy", 0)] = Slot(layout.new_word("hot", 32), 0, 32, signed=True)
+        place(Cell("pos", axis), BitField(agent[0], axis * side_bits, side_bits), rules.grid)
+    place(Cell("t", 0), BitField(agent[-1], t_shift, t_bits), last_t)
+    layout.slots[Cell("energy", 0)] = BitField(layout.new_word("hot", 32), 0, 32, signed=True)
     per_word = 32 // berry_bits
     words = [layout.new_word("hot", 32) for _ in range(0, berries, per_word)]
     for k in range(berries):
         word, shift = words[k // per_word], k % per_word * berry_bits
         for axis in range(2):
-            place(Cell("berries", 2 * k + axis), Slot(word, shift + axis * side_bits, side_bits), rules.grid)
-        place(Cell("kinds", k), Slot(word, shift + 2 * side_bits, kind_bits), kinds)
-        place(Cell("alive", k), Slot(agent[len(agent) // 2], alive_shift + k, 1), 2)
+            place(Cell("berries", 2 * k + axis), BitField(word, shift + axis * side_bits, side_bits), rules.grid)
+        place(Cell("kinds", k), BitField(word, shift + 2 * side_bits, kind_bits), kinds)
+        place(Cell("alive", k), BitField(agent[len(agent) // 2], alive_shift + k, 1), 2)
     layout.new_word("hot", 64)
     for field in ("seeds", "episodes"):
-        layout.slots[Cell(field, 0)] = Slot(layout.new_word("cold", 64), 0, 64, signed=True)
+        layout.slots[Cell(field, 0)] = BitField(layout.new_word("cold", 64), 0, 64, signed=True)
         layout.limits[Cell(field, 0)] = INT64
 
     layout.traffic = 4 * layout.banks["hot32"].planes + 8 + 4 * (len(agent) + 1)
@@ -141,7 +141,7 @@ def design(game: Game, tuning: Tuning) -> Design | None:
         prefixes=tuple(signed(rng.draw_prefix(slot, index)) for slot in Draw for index in range(berries)),
     )
     functions = {"step": step, "reset": reset, "refresh": refresh}
-    return Design(Path(__file__).read_text("utf-8"), lambda: functions, layout, tuning, (constants,))
+    return KernelDefinition(Path(__file__).read_text("utf-8"), lambda: functions, layout, tuning, (constants,))
 
 
 AGENT_X, AGENT_Y, BERRY_X, BERRY_Y, BERRY_KIND, GUST = (tl.constexpr(int(slot)) for slot in Draw)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from simulacrum.fuser.ir.nodes import LOOPS, Cell, Node, Routine, is_float, machine_bits, signed_bits, walk
-from simulacrum.fuser.passes.layout import Array, Word
+from simulacrum.fuser.passes.layout import MemoryArray, Word
 from simulacrum.fuser.passes.plan import Plan
 
 # For these, the low bits of the result depend only on the low bits of the operands.
@@ -88,7 +88,7 @@ class Scope(Operations):
         self._words: dict[Word, Value] = {}
 
     @abstractmethod
-    def load(self, array: Array, node: Node) -> Value:
+    def load(self, array: MemoryArray, node: Node) -> Value:
         """The element that a read, shared, lookup or element node names, in the array's own type."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ import simulacrum
 from simulacrum.envs import registry
 from simulacrum.learn import ppo
 from simulacrum.learn.config import PPOConfig
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.runtime.factory import describe
 from simulacrum.support.devices import resolve_device
 from simulacrum.tools import timing
@@ -75,7 +75,7 @@ def training_profile(config: PPOConfig) -> Figures:
     """The kernels in which a round of training spends the most time."""
     config = config.filled({})
     env = simulacrum.make("forager", config.num_envs, device="cuda", see_berries=True)
-    learner = ppo.PPO(env, config, World(env.device))
+    learner = ppo.PPO(env, config, ProcessGroup(env.device))
     learner.start()
     for _ in range(2):
         learner.advance()

@@ -14,7 +14,7 @@ import torch
 
 import simulacrum
 from simulacrum.backends.debug import check_invariants
-from simulacrum.backends.torch import EagerBackend
+from simulacrum.backends.torch import TorchBackend
 from simulacrum.envs import registry
 from simulacrum.rules.game import CPU
 from simulacrum.rules.runner import optional_hook
@@ -58,7 +58,7 @@ def soak(name: str, steps: int, device: torch.device, n: int) -> str:
     rows = torch.linspace(0, n - 1, _ROWS_FOLLOWED, dtype=torch.float64).long().to(device)
     followers = [_Follower(name, seed, env.max_steps) for seed in env.state_dict()["seeds"][rows].tolist()]
     seeds, fixed = torch.empty(n + 1024, dtype=torch.int64, device=device).random_(), timing.random_actions(env)
-    rules, calls, started = EagerBackend(game, n, CPU), -(-steps // n), time.perf_counter()
+    rules, calls, started = TorchBackend(game, n, CPU), -(-steps // n), time.perf_counter()
     held = grown = 0  # Counted between inspections, which take memory of their own, and from the first on.
     for call, pick in enumerate(np.random.default_rng(0).integers(1024, size=calls).tolist(), 1):
         actions = (

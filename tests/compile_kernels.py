@@ -100,14 +100,14 @@ def use_every_lane_kernel():
 
 def lane_sources(work=use_every_lane_kernel):
     """The lane kernels that `work` prepares on the CPU, as a GPU would get them."""
-    prepared, prepare = {}, lanes.Kernel.prepare
+    prepared, prepare = {}, lanes.LaneKernel.prepare
 
     def noting(kernel, *arguments, **constants):
         layouts = tuple(None if x is None else (x.dtype, x.stride()) for x in arguments)
         prepared[kernel, layouts, *constants.items()] = kernel, layouts, constants
         return prepare(kernel, *arguments, **constants)
 
-    with mock.patch.object(lanes.Kernel, "prepare", noting):
+    with mock.patch.object(lanes.LaneKernel, "prepare", noting):
         work()
     builds = Counter()
     for kernel, layouts, constants in prepared.values():

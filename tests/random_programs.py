@@ -21,7 +21,7 @@ from simulacrum.contract.actions import ActionSpec
 from simulacrum.fuser.ir.nodes import dtype_interval
 from simulacrum.fuser.passes.ranges import cells_of
 from simulacrum.kernels import cpu
-from simulacrum.kernels.gpu.definition import Tuning
+from simulacrum.kernels.gpu.definition import GpuTuning
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.factory import describe
 from simulacrum.support.devices import resolve_device
@@ -395,12 +395,12 @@ def fused_envs(rules, seed, backends, n):
             host = cpu.Machine.host()
             machine = choose.choice([host, host, cpu.Machine.level("baseline")]) if host.vector_bits > 128 else host
             kernel = SimdKernel(
-                fusion, limits, cpu.Tuning(choose.choice([8, 8, 16, 32]), choose.choice([2, 4, 8]), 32), machine
+                fusion, limits, cpu.CpuTuning(choose.choice([8, 8, 16, 32]), choose.choice([2, 4, 8]), 32), machine
             )
         else:
             from simulacrum.backends.triton import generated_kernel
 
-            kernel = generated_kernel(fusion, n, limits, Tuning(32, 1, 32, choose.choice([1, 1, 1, 1, 4, 8])))
+            kernel = generated_kernel(fusion, n, limits, GpuTuning(32, 1, 32, choose.choice([1, 1, 1, 1, 4, 8])))
         yield Env(FusedBackend(kernel, n, resolve_device(DEVICE_OF[backend]), None), 0, None)
 
 

@@ -2,14 +2,14 @@
 
 from . import launch, threads
 from .compile import Machine, compile_object, linker, llvm_version
-from .module import BAD_ACTION, FAULT_CODES, Argument, Tuning, action_scratch_dtype, emit_module, entries
+from .module import BAD_ACTION, FAULT_CODES, Argument, CpuTuning, action_scratch_dtype, emit_module, entries
 
 __all__ = [
     "BAD_ACTION",
     "FAULT_CODES",
     "Argument",
+    "CpuTuning",
     "Machine",
-    "Tuning",
     "action_scratch_dtype",
     "compile_object",
     "emit_module",

@@ -52,7 +52,7 @@ def not_cancelled(code: Function) -> str:
 
 
 def export(module: Module, name: str, phases: Sequence[str], grain: int) -> None:
-    """Adds the symbols that `Entry` calls. A thread's share of the items starts at a multiple of `grain`.
+    """Adds the symbols that `EntryPoint` calls. A thread's share of the items starts at a multiple of `grain`.
 
     All threads finish one phase before any starts the next.
     """
@@ -146,16 +146,16 @@ def table_packer(arguments: int) -> Callable[..., bytes]:
     return struct.Struct(f"{1 + arguments}Q").pack
 
 
-def load(code: bytes, names: Sequence[str]) -> dict[str, "Entry"]:
+def load(code: bytes, names: Sequence[str]) -> dict[str, "EntryPoint"]:
     """The entries that `export` added, from their module's machine code."""
     symbols = list(names)
     if openmp.addresses():
         symbols += [f"{name}_threaded" for name in names]
     library = load_object(code, symbols, openmp.addresses())
-    return {name: Entry(library, name) for name in names}
+    return {name: EntryPoint(library, name) for name in names}
 
 
-class Entry:
+class EntryPoint:
     """One exported kernel. Its code stays loaded while this lives."""
 
     def __init__(self, library: Library, name: str) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from simulacrum.contract.actions import ActionSpec
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.fuser.ir.nodes import Routine, machine_bits, signed_bits
 from simulacrum.fuser.passes.layout import INTEGERS
 from simulacrum.fuser.passes.plan import Pass, Plan
@@ -21,7 +21,7 @@ from ..scope import stored_type
 from . import launch
 from .code import Function, Module, vector_literal, vector_type
 from .compile import Machine
-from .rows import Block, Listed, Rows, word_pointer
+from .rows import Block, CpuRows, Listed, word_pointer
 from .stores import store_arrays, store_output
 
 BAD_ACTION = -1
@@ -29,7 +29,7 @@ FAULT_CODES = 2**16
 _LISTED_WITHOUT_BRANCH = 3
 
 
-class Tuning(NamedTuple):
+class CpuTuning(NamedTuple):
     lanes: int = 32  # Rows stepped together.
     reset_lanes: int = 4  # Finished rows reset together.
     tile: int = 1024  # Rows stepped before their resets, which then find them still in cache.
@@ -52,7 +52,7 @@ def action_scratch_dtype(spec: ActionSpec) -> torch.dtype:
     return INTEGERS[machine_bits(signed_bits((int(spec.low.min()), int(spec.high.max()))))]
 
 
-def emit_module(plan: Plan, machine: Machine, tuning: Tuning) -> str:
+def emit_module(plan: Plan, machine: Machine, tuning: CpuTuning) -> str:
     emitter = _Emitter(plan, machine, tuning)
     emitter.restart()
     for number, dtype in enumerate(plan.game.actions.kernel_dtypes):
@@ -72,14 +72,14 @@ def entries(plan: Plan) -> list[str]:
 
 
 class _Emitter:
-    def __init__(self, plan: Plan, machine: Machine, tuning: Tuning) -> None:
+    def __init__(self, plan: Plan, machine: Machine, tuning: CpuTuning) -> None:
         self.plan, self.machine, self.tuning = plan, machine, tuning
         self.module = Module()
         self.game = plan.game
         self.parts = len(self.game.view)
         self.action_type = stored_type(action_scratch_dtype(self.game.actions))
 
-    def specs(self, name: str) -> list[Spec]:
+    def specs(self, name: str) -> list[TensorSpec]:
         return self.game.outputs[: {"step": None, "reset": self.parts}.get(name, 0)]
 
     def function(self, name: str, result: str, scalars: Sequence[str], outputs: int) -> Function:
@@ -91,7 +91,7 @@ class _Emitter:
         ]
         return self.module.function(name, result, parameters)
 
-    def run_pass(self, rows: Rows, sweep: Pass, outputs: int) -> None:
+    def run_pass(self, rows: CpuRows, sweep: Pass, outputs: int) -> None:
         update, game = sweep.update, self.game
         for word, cells in self.plan.layout.words_of(update.changed()).items():
             value = rows.packed(word, cells, update.cells)
@@ -105,7 +105,7 @@ class _Emitter:
             store_output(rows, [f"%out{place}" for place in game.places_of(at, outputs)], game.outputs[at], writes)
         self.report_faults(rows, sweep.view)
 
-    def report_faults(self, rows: Rows, routine: Routine) -> None:
+    def report_faults(self, rows: CpuRows, routine: Routine) -> None:
         code = rows.code
         for number, happened in routine.faults.items():
             bits = rows.live_bits(happened)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from simulacrum.fuser.ir.nodes import Node
-from simulacrum.fuser.passes.layout import Array
+from simulacrum.fuser.passes.layout import MemoryArray
 from simulacrum.fuser.passes.plan import Plan
 from simulacrum.math.primitives import MIX_INCREMENT, MIX_LAST_SHIFT, MIX_ROUNDS
 
@@ -163,7 +163,7 @@ class VectorScope(VectorOps, Scope):
                 code.store(type, element(lane), code.offset(plane, type, lane))
         return Value(code.load(self.vector(type), plane), type)
 
-    def table_in_registers(self, array: Array, node: Node) -> Value | None:
+    def table_in_registers(self, array: MemoryArray, node: Node) -> Value | None:
         """One AVX2 permute reads a table of 16 bytes, or of eight 32-bit values."""
         if node.op != "lookup" or self.machine.vector_bits < 256:
             return None

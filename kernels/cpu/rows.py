@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from simulacrum.fuser.ir.nodes import Node, guard_elements
-from simulacrum.fuser.passes.layout import Array, Word
+from simulacrum.fuser.passes.layout import MemoryArray, Word
 from simulacrum.fuser.passes.plan import Plan
 
 from ..scope import Value, has_rows, loop_inputs, stored_type
@@ -18,7 +18,7 @@ CELLS_AT_ONCE = 32
 _DEINTERLEAVED_ACTIONS = 4
 
 
-class Rows(VectorScope):
+class CpuRows(VectorScope):
     """Only the first `live` lanes are real rows. The others hold safe values, and their results are dropped."""
 
     def __init__(self, plan: Plan, machine: Machine, code: Function, lanes: int, live: str) -> None:
@@ -41,18 +41,18 @@ class Rows(VectorScope):
         real = self.code.i64("lshr", -1, self.code.i64("sub", 64, self.live))
         return self.code.i64("and", self.lane_bits(self.value(flags)), real)
 
-    def row_of(self, array: Array, lane: Any) -> str:
+    def row_of(self, array: MemoryArray, lane: Any) -> str:
         start = self.code.i64("mul", self.row(lane), array.size)
         return self.code.offset(f"%{array.name}", stored_type(array.dtype), start)
 
-    def start_of(self, array: Array, node: Node, lane: Any) -> str:
+    def start_of(self, array: MemoryArray, node: Node, lane: Any) -> str:
         """The address of the element with index 0, for a node that loads."""
         if node.op == "element":  # Temps are on the stack, with a row for each lane.
             temp = self.value(node.args[1]).text
             return self.code.offset(temp, stored_type(array.dtype), self.code.i64("mul", lane, array.size))
         return self.row_of(array, lane) if node.op == "read" else f"%{array.name}"
 
-    def load(self, array: Array, node: Node) -> Value:
+    def load(self, array: MemoryArray, node: Node) -> Value:
         code, type, index = self.code, stored_type(array.dtype), node.args[0]
         if not has_rows(node) and index.is_const:
             return Value(
@@ -123,11 +123,11 @@ class Rows(VectorScope):
         return _resized(self.code, self.code.load(stored, self.code.offset(plane, stored, lane)), stored, type)
 
     @contextmanager
-    def cells(self, lane: str, count: int) -> Iterator["CellLoop"]:
+    def cells(self, lane: str, count: int) -> Iterator["CpuCellLoop"]:
         """The last round overlaps the one before it, instead of running past the end."""
         lanes = cells_at_once(count)
         with self.code.loop(0, count, lanes) as unclamped:
-            yield CellLoop(self, lane, lanes, self.code.i64("smin", unclamped, count - lanes), unclamped)
+            yield CpuCellLoop(self, lane, lanes, self.code.i64("smin", unclamped, count - lanes), unclamped)
 
 
 def cells_at_once(count: int) -> int:
@@ -141,7 +141,7 @@ def _resized(code: Function, scalar: str, type: str, to: str) -> str:
     return code(f"{instruction} {type} {scalar} to {to}")
 
 
-class Block(Rows):
+class Block(CpuRows):
     """Consecutive rows that share one block of each bank."""
 
     def __init__(self, plan: Plan, machine: Machine, code: Function, first: str, offset: str, action_type: str) -> None:
@@ -187,7 +187,7 @@ def word_pointer(code: Function, plan: Plan, word: Word, first_row: str) -> tupl
     return type, code.offset(block, type, word.plane * plan.layout.lanes)
 
 
-class Listed(Rows):
+class Listed(CpuRows):
     """Rows named in a list of offsets from `%first`. Lanes past its end repeat the last row.
 
     Their results may be wrong, so stores go from the last lane to the first, and the real one wins.
@@ -230,10 +230,10 @@ class Listed(Rows):
             yield code.offset(code.offset(f"%{word.bank}", type, place), type, word.plane * lanes)
 
 
-class CellLoop(VectorScope):
+class CpuCellLoop(VectorScope):
     """Consecutive cells of one row, from `first`."""
 
-    def __init__(self, rows: Rows, lane: str, lanes: int, first: str, unclamped: str) -> None:
+    def __init__(self, rows: CpuRows, lane: str, lanes: int, first: str, unclamped: str) -> None:
         super().__init__(rows.plan, rows.machine, rows.code, lanes, in_loop=True)
         self._rows, self._lane = rows, lane
         self.first, self._unclamped = first, unclamped
@@ -263,7 +263,7 @@ class CellLoop(VectorScope):
             )
         return Value(self.code.splat(type, self.lanes, self._rows.scalar(node, self._lane, type)), type)
 
-    def load(self, array: Array, node: Node) -> Value:
+    def load(self, array: MemoryArray, node: Node) -> Value:
         code, type = self.code, stored_type(array.dtype)
         start = self._rows.start_of(array, node, self._lane)
         first = self._consecutive_from(node.args[0])

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.fuser.ir.nodes import Routine, Write
 
 from ..scope import dense_writes_need_staging, loop_inputs, stored_type
 from .code import Function, vector_type
-from .rows import Block, Rows
+from .rows import Block, CpuRows
 
 _GROUP = 8
 
 
-def store_output(rows: Rows, pointers: Sequence[str], spec: Spec, writes: Sequence[Write]) -> None:
+def store_output(rows: CpuRows, pointers: Sequence[str], spec: TensorSpec, writes: Sequence[Write]) -> None:
     """The same values go to every pointer."""
     code, type = rows.code, stored_type(spec.dtype)
 
@@ -59,7 +59,7 @@ def _as_words(code: Function, type: str, lanes: int, columns: Sequence[str]) -> 
 
 
 def _store_columns(
-    rows: Rows, starts: Callable[[Any], list[str]], type: str, columns: Sequence[str], whole_row: bool
+    rows: CpuRows, starts: Callable[[Any], list[str]], type: str, columns: Sequence[str], whole_row: bool
 ) -> None:
     code = rows.code
     if isinstance(rows, Block) and whole_row and len(columns) <= _GROUP:
@@ -77,7 +77,7 @@ def _store_columns(
             _store_transposed(code, targets, type, [loaded.get(column, column) for column in columns])
 
 
-def store_arrays(rows: Rows, routine: Routine) -> None:
+def store_arrays(rows: CpuRows, routine: Routine) -> None:
     code, layout = rows.code, rows.plan.layout
     changed = [(layout.arrays[field], writes) for field, writes in routine.arrays.items() if writes]
     if not changed:
@@ -102,7 +102,7 @@ def store_arrays(rows: Rows, routine: Routine) -> None:
             code.copy(*copy)
 
 
-def _store_loop(rows: Rows, lane: str, starts: Sequence[str], type: str, write: Write) -> None:
+def _store_loop(rows: CpuRows, lane: str, starts: Sequence[str], type: str, write: Write) -> None:
     code = rows.code
     with rows.cells(lane, write.count) as cells:
         columns = [cells.value(value, type).text for value in write.values]

@@ -64,7 +64,7 @@ class TensorFunction:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(source: str, machine: Machine) -> launch.Entry:
+def _compiled(source: str, machine: Machine) -> launch.EntryPoint:
     key = cache.key_of(source, machine, llvm_version())
     code = cache.read(key)
     if code is None:

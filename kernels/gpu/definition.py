@@ -6,43 +6,43 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from simulacrum.fuser.passes.layout import Array, Layout
+from simulacrum.fuser.passes.layout import MemoryArray, StateLayout
 
 WARP = 32
 # An H100 has 528 warp schedulers; a batch is cut small enough to give each about two warps.
 _WARPS_TO_FILL_A_GPU = 1024
 
 
-class Tuning(NamedTuple):
+class GpuTuning(NamedTuple):
     block: int  # Rows in one program instance.
     warps: int
     reset_lanes: int  # Finished rows reset together. With as many as `block`, that is every lane at once.
     store_run: int  # Consecutive values of a narrow observation that are stored together: 1, 4 or 8.
 
 
-def narrow_tuning(n: int, most_rows_per_thread: int = 8) -> Tuning:
+def narrow_tuning(n: int, most_rows_per_thread: int = 8) -> GpuTuning:
     """More rows a thread make the compacted reset cheaper; one spreads a small batch over the GPU.
 
     With one warp a block, moving values between threads needs no barrier: 10 in place of 39 for forager.
     """
     affordable = min(most_rows_per_thread, n // (WARP * _WARPS_TO_FILL_A_GPU))
     rows = 8 if affordable >= 8 else 4 if affordable >= 4 else 1
-    return Tuning(WARP * rows, warps=1, reset_lanes=WARP, store_run=8 if rows > 1 else 1)
+    return GpuTuning(WARP * rows, warps=1, reset_lanes=WARP, store_run=8 if rows > 1 else 1)
 
 
 @dataclass
-class Design:
+class KernelDefinition:
     """Each function takes, in order: its input (actions, a mask, or none), its outputs, the layout's memory,
     `tables`, `scratch`, the list of finished rows, the fault records, the alarm, `n` and `constants`.
     """
 
     source: str
     functions: Callable[[], Mapping[str, Any]]  # "step", "reset", and "refresh" if anything is hoisted.
-    layout: Layout
-    tuning: Tuning
+    layout: StateLayout
+    tuning: GpuTuning
     constants: tuple[Any, ...] = ()
     tables: Mapping[str, Tensor] = field(default_factory=dict)
-    scratch: Sequence[Array] = ()
+    scratch: Sequence[MemoryArray] = ()
     faults: Sequence[Exception] = ()
     operations: int = 0
     most_registers: int | None = None

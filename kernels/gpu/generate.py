@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.fuser.ir.nodes import Node, Routine, walk
 from simulacrum.fuser.passes import rewrites
-from simulacrum.fuser.passes.layout import Array
+from simulacrum.fuser.passes.layout import MemoryArray
 from simulacrum.fuser.passes.plan import Pass, Plan, Target
 
 from ..scope import Value, dense_writes_need_staging, stored_type
-from .definition import Design, Tuning, narrow_tuning
+from .definition import GpuTuning, KernelDefinition, narrow_tuning
 from .ops import Source, identifier, load_source
-from .rows import NARROW_ROW, Rows, pointer_to
+from .rows import NARROW_ROW, GpuRows, pointer_to
 
 _HEADER = """\
 import triton
@@ -41,9 +41,9 @@ _LOG = ("FAULTS", "ALARM")
 _REGISTERS_IF_WIDE = 255
 
 
-def default_tuning(plan: Plan, n: int) -> Tuning:
+def default_tuning(plan: Plan, n: int) -> GpuTuning:
     if any(node.op == "cell" for sweep in (plan.sweeps["step"], plan.restart) for node in walk(sweep.roots())):
-        return Tuning(
+        return GpuTuning(
             block=32, warps=4, reset_lanes=4, store_run=1
         )  # Threads spread over cells, so few rows fill a block.
     values = plan.layout.bytes_per_row // 4 + sum(spec.size for spec in plan.game.outputs)
@@ -52,7 +52,7 @@ def default_tuning(plan: Plan, n: int) -> Tuning:
     return narrow_tuning(n, 8 if plan.operations < 260 else 4 if plan.operations < 500 else 1)
 
 
-def generate(plan: Plan, tuning: Tuning) -> Design:
+def generate(plan: Plan, tuning: GpuTuning) -> KernelDefinition:
     plan.layout.lanes = tuning.block
     emitter = _Emitter(plan, tuning)
     emitter.restart()
@@ -62,7 +62,7 @@ def generate(plan: Plan, tuning: Tuning) -> Design:
     imports = "".join(f"{name} = triton_parts.{name}\n" for name in _PARTS if f"{name}(" in body)
     text = f"{_HEADER}{imports}{body}\n"
     operations = plan.operations + sum(1 for _ in walk(plan.restart.roots())) // 4
-    return Design(
+    return KernelDefinition(
         text,
         lambda: _load(text),
         plan.layout,
@@ -82,7 +82,7 @@ def _load(text: str) -> dict[str, Any]:
 
 
 class _Emitter:
-    def __init__(self, plan: Plan, tuning: Tuning) -> None:
+    def __init__(self, plan: Plan, tuning: GpuTuning) -> None:
         self.plan, self.tuning, self.game = plan, tuning, plan.game
         self.source = Source()
         self.parts = len(self.game.view)
@@ -103,7 +103,7 @@ class _Emitter:
         parameters = [*self.outputs[: self.parts], *self.memory, *_LOG, "first", "i", "live"]
         self._start_function("@triton.jit")
         with source.indented(f"def restart({', '.join(parameters)}):"):
-            rows = Rows(self.plan, source, lanes, False, self.tuning.store_run)
+            rows = GpuRows(self.plan, source, lanes, False, self.tuning.store_run)
             if self._run_pass(rows, self.plan.restart, self.outputs[: self.parts], "live"):
                 source("report_fault(FAULTS, ALARM, first, i, fault)")
 
@@ -119,7 +119,7 @@ class _Emitter:
                 source(f"{pointer} += first" + f" * {size}" * (size > 1))
             source(f"i = tl.arange(0, {block})")
             source("live = i < count")
-            rows = Rows(self.plan, source, block, True, self.tuning.store_run)
+            rows = GpuRows(self.plan, source, block, True, self.tuning.store_run)
             if name == "step":
                 self._take_actions(rows, sweep.allowed)
             elif name == "reset":
@@ -144,7 +144,7 @@ class _Emitter:
             "FINISHED": 1,
         }
 
-    def _take_actions(self, rows: Rows, allowed: Node | None) -> None:
+    def _take_actions(self, rows: GpuRows, allowed: Node | None) -> None:
         source, spec = self.source, self.game.actions
         width, type = spec.low.numel(), stored_type(spec.dtype)
         source(f"bad_at = tl.full([{rows.lanes}], NOWHERE, tl.int32)")
@@ -169,7 +169,7 @@ class _Emitter:
             source(f"bad_at = tl.where({illegal}, i * {width}, bad_at)")
         source("good = live & (bad_at == NOWHERE)")
 
-    def _run_pass(self, rows: Rows, sweep: Pass, outputs: Sequence[str], stepped: str) -> bool:
+    def _run_pass(self, rows: GpuRows, sweep: Pass, outputs: Sequence[str], stepped: str) -> bool:
         """Whether it has set `fault`."""
         source, update, game, layout = self.source, sweep.update, self.game, self.plan.layout
         words = {
@@ -192,7 +192,7 @@ class _Emitter:
         for array, writes in changed.items():
             rows.prepare([root for write in writes for root in write.roots()])
             if array in staged:
-                rows.store([pointer_to(_staging(array).name)], Spec((array.size,), array.dtype), writes, stepped)
+                rows.store([pointer_to(_staging(array).name)], TensorSpec((array.size,), array.dtype), writes, stepped)
         source("tl.debug_barrier()  # Several warps may load what one of them is about to overwrite.")
         for word, value in words.items():
             source(f"tl.store({rows.word_pointer(word)}, {value.text}{'' if rows.whole_block else ', mask=live'})")
@@ -200,7 +200,7 @@ class _Emitter:
             if array in staged:
                 rows.copy(pointer_to(array.name), pointer_to(_staging(array).name), array.size, stepped)
             else:
-                rows.store([pointer_to(array.name)], Spec((array.size,), array.dtype), writes, stepped)
+                rows.store([pointer_to(array.name)], TensorSpec((array.size,), array.dtype), writes, stepped)
         if changed:
             source("tl.debug_barrier()  # The observation reads what was just written.")
 
@@ -209,7 +209,7 @@ class _Emitter:
         self._note_faults(rows, sweep.view, "live")
         return bool(update.faults or sweep.view.faults)
 
-    def _note_faults(self, rows: Rows, routine: Routine, mask: str) -> None:
+    def _note_faults(self, rows: GpuRows, routine: Routine, mask: str) -> None:
         for number, happened in routine.faults.items():
             self.source(f"fault = tl.where({mask} & (fault == 0) & {rows.value(happened).text}, {number + 1}, fault)")
 
@@ -230,5 +230,5 @@ class _Emitter:
             source(f"at += {lanes}")
 
 
-def _staging(array: Array) -> Array:
+def _staging(array: MemoryArray) -> MemoryArray:
     return array._replace(name=f"next_{array.name}")

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.fuser.ir.nodes import LOOPS, Node, Write
-from simulacrum.fuser.passes.layout import Array, Word
+from simulacrum.fuser.passes.layout import MemoryArray, Word
 from simulacrum.fuser.passes.plan import Plan
 
 from ..scope import Value, has_rows, loop_inputs, stored_type
@@ -27,7 +27,7 @@ def _load(pointers: str, masks: Sequence[str]) -> str:
     return f"tl.load({pointers}, mask={' & '.join(masks)}, other=0)" if masks else f"tl.load({pointers})"
 
 
-def _within_row(scope: TritonScope, array: Array, node: Node) -> list[str]:
+def _within_row(scope: TritonScope, array: MemoryArray, node: Node) -> list[str]:
     """Masks for a shifted load, whose unused ends lie in the next row. Another block may be writing that one."""
     (low, high), index = node.args[0].interval, scope.tensor(scope.value(node.args[0]))
     masks = []
@@ -38,12 +38,12 @@ def _within_row(scope: TritonScope, array: Array, node: Node) -> list[str]:
     return masks
 
 
-def _loaded(array: Array, expression: str) -> Value:
+def _loaded(array: MemoryArray, expression: str) -> Value:
     type = stored_type(array.dtype)
     return Value(expression + (".to(tl.int8)" if array.dtype in (torch.bool, torch.uint8) else ""), type)
 
 
-class Rows(TritonScope):
+class GpuRows(TritonScope):
     """`i` has the rows' places in the block, and `live` says which are real."""
 
     def __init__(self, plan: Plan, source: Source, lanes: int, whole_block: bool, store_run: int) -> None:
@@ -60,7 +60,7 @@ class Rows(TritonScope):
         type = f"i{self.plan.layout.banks[word.bank].bits}"
         return Value(self.source.assign(_load(self.word_pointer(word), self.own_rows()), "word"), type)
 
-    def load(self, array: Array, node: Node) -> Value:
+    def load(self, array: MemoryArray, node: Node) -> Value:
         start = f"i * {array.size}" if has_rows(node) else "0 * i"
         place = f"{pointer_to(array.name)} + {start} + {self.value(node.args[0]).text}"
         return _loaded(array, _load(place, [*self.own_rows(), *_within_row(self, array, node)]))
@@ -111,14 +111,14 @@ class Rows(TritonScope):
             self.value(node)
 
     @contextmanager
-    def cells(self, count: int) -> Iterator["CellLoop"]:
+    def cells(self, count: int) -> Iterator["GpuCellLoop"]:
         chunk = self._chunk(count)
         start = f"start{len(self.source.lines)}"
         with self.source.indented(f"for {start} in range(0, {count}, {chunk}):"):
             cell = self.source.assign(f"{start} + tl.arange(0, {chunk})[None, :]", "cell")
-            yield CellLoop(self, chunk, cell, self.source.assign(f"{cell} < {count}", "inside"))
+            yield GpuCellLoop(self, chunk, cell, self.source.assign(f"{cell} < {count}", "inside"))
 
-    def store(self, pointers: Sequence[str], spec: Spec, writes: Sequence[Write], mask: str = "live") -> None:
+    def store(self, pointers: Sequence[str], spec: TensorSpec, writes: Sequence[Write], mask: str = "live") -> None:
         """Fill rows of this spec, the same at every pointer."""
         source, type = self.source, stored_type(spec.dtype)
         # Triton converts on a store. Until then small integers stay 32 bits wide, as joins want.
@@ -182,10 +182,10 @@ class Rows(TritonScope):
                     )
 
 
-class CellLoop(TritonScope):
+class GpuCellLoop(TritonScope):
     """Tiles of [rows, cells]. Cells past the end are masked out of every load and store."""
 
-    def __init__(self, rows: Rows, chunk: int, cell: str, inside: str) -> None:
+    def __init__(self, rows: GpuRows, chunk: int, cell: str, inside: str) -> None:
         super().__init__(rows.plan, rows.source, [rows.lanes, chunk])
         self._rows = rows
         self.cell, self.inside = cell, inside
@@ -196,7 +196,7 @@ class CellLoop(TritonScope):
         outer = self._rows.value(node)
         return Value(f"{outer.text}[:, None]", outer.type)
 
-    def load(self, array: Array, node: Node) -> Value:
+    def load(self, array: MemoryArray, node: Node) -> Value:
         start = f" + i[:, None] * {array.size}" if has_rows(node) else ""
         place = f"{pointer_to(array.name)}{start} + {self.value(node.args[0]).text}"
         own_rows = [f"{mask}[:, None]" for mask in self._rows.own_rows() if has_rows(node)]

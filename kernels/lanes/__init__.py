@@ -4,6 +4,6 @@ Every target gives the same bits. The learners, `simulacrum.legal` and replay ar
 """
 
 from .language import Array, Lane, Lanes
-from .launch import Build, Kernel, kernel, running_in_torch, torch_calls
+from .launch import Build, LaneKernel, kernel, running_in_torch, torch_calls
 
-__all__ = ["Array", "Build", "Kernel", "Lane", "Lanes", "kernel", "running_in_torch", "torch_calls"]
+__all__ = ["Array", "Build", "Lane", "LaneKernel", "Lanes", "kernel", "running_in_torch", "torch_calls"]

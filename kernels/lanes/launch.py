@@ -58,7 +58,7 @@ def torch_calls() -> int:
     return _torch_calls
 
 
-class Kernel:
+class LaneKernel:
     """`kernel(n, *tensors, **constants)` runs rows 0 to n - 1.
 
     The tensors are on one device, and any but the first may be None. Constants are compiled in.
@@ -149,10 +149,10 @@ class _OnGpu(_InTorch):
         super()._launch(n, tensors)
 
 
-def kernel(lanes: int = 8, block: int = 128, serial: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+def kernel(lanes: int = 8, block: int = 128, serial: bool = False) -> Callable[[Callable[..., None]], LaneKernel]:
     """A CPU takes `lanes` rows at a time, and a GPU `block`, which a call may also give among its constants.
 
     A `serial` kernel keeps to one CPU thread. A GPU runs its rows in any order, so those that write to the same
     place must write the same value.
     """
-    return lambda function: Kernel(function, lanes, block, serial)
+    return lambda function: LaneKernel(function, lanes, block, serial)

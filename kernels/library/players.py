@@ -7,13 +7,13 @@ from simulacrum.fuser.ir.nodes import Node
 from simulacrum.fuser.passes import layout
 from simulacrum.fuser.passes.plan import Plan
 
-from ..lanes import Array, Kernel, Lane, Lanes
+from ..lanes import Array, Lane, LaneKernel, Lanes
 from ..scope import Scope, Value
 
 Places = Mapping[str, tuple[int, int]]  # For each field of the plan, which input has it, and from which column.
 
 
-def hook_kernel(plan: Plan, places: Places) -> Kernel:
+def hook_kernel(plan: Plan, places: Places) -> LaneKernel:
     """Writes the plan's one observation, which has no loop. It takes that, the tables, and the [N, width] inputs."""
 
     def hook(k: Lanes, out: Array, *given: Array) -> None:
@@ -23,7 +23,7 @@ def hook_kernel(plan: Plan, places: Places) -> Kernel:
             for column, node in enumerate(write.values, write.start):
                 out[k.row, column] = Lane(k, scope.value(node, out.type), node.is_const)
 
-    return Kernel(hook, lanes=8, block=128, serial=False)
+    return LaneKernel(hook, lanes=8, block=128, serial=False)
 
 
 class _LaneScope(Scope):
@@ -48,7 +48,7 @@ class _LaneScope(Scope):
     def named(self, node: Node, value: Value) -> Value:
         return self.k.lane(value, False).value
 
-    def load(self, array: layout.Array, node: Node) -> Value:
+    def load(self, array: layout.MemoryArray, node: Node) -> Value:
         return self.k.load(self.tables[array.name].at(Lane(self.k, self.value(node.args[0], "i64"), False)))
 
     def special(self, node: Node) -> Value:

@@ -1,6 +1,6 @@
 """Lane kernels between a network's outputs and actions: sampling, and the slopes of the learners' losses.
 
-A row of an actor's output, its head, is laid out as `Layout` says.
+A row of an actor's output, its head, is laid out as `ActionHead` says.
 """
 
 import math
@@ -17,7 +17,7 @@ HALF_LOG_TAU = 0.5 * math.log(math.tau)
 LOG_SPREAD_RANGE = (-5.0, 2.0)
 
 
-class Layout(NamedTuple):
+class ActionHead(NamedTuple):
     """The logits of each choice in turn, or `reals` means and then as many logs of a factor on their spread.
 
     In a mixed batch it has both, over the same entries, and each row uses one kind.
@@ -77,7 +77,7 @@ class Softmax:
 
 
 def _choices(
-    k: Lanes, layout: Layout, head: Array, mask: Array | None, row: Lane
+    k: Lanes, layout: ActionHead, head: Array, mask: Array | None, row: Lane
 ) -> Iterator[tuple[Any, Any, Softmax]]:
     """Each choice's number, first entry and softmax. Neighbours of one size share a loop."""
     number = start = 0
@@ -96,7 +96,7 @@ def _choices(
 class Gaussian:
     """`scales` is [envs, 3, reals]: each real's centre, its unit (0 if unused), and its usual spread in units."""
 
-    def __init__(self, k: Lanes, layout: Layout, head: Array, scales: Array, env: Any, j: Any) -> None:
+    def __init__(self, k: Lanes, layout: ActionHead, head: Array, scales: Array, env: Any, j: Any) -> None:
         centre, self.unit, usual = (scales[env, part, j] for part in range(3))
         self.used = self.unit > 0.0
         self.factor = head[k.row, layout.reals + j]
@@ -139,7 +139,7 @@ def sample(
     log_prob: Array,
     turn: Array | None = None,
     *,
-    layout: Layout,
+    layout: ActionHead,
     greedy: bool,
     advance: bool,
 ) -> None:
@@ -183,7 +183,7 @@ def policy_slopes(
     centre: Array,
     scale: Array,
     *,
-    layout: Layout,
+    layout: ActionHead,
     clip: float,
     entropy_weight: float,
 ) -> None:

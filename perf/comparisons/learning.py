@@ -13,7 +13,7 @@ import torch
 
 import simulacrum
 from simulacrum.learn.config import PPOConfig
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.ppo import PPO
 
 from ..rivals import ppo as rivals
@@ -29,7 +29,7 @@ for _ in sys.stdin:
 
 
 def our_round(config: Any, device: torch.device, env: Any = "cartpole", **options: Any) -> Callable[[], float]:
-    learner = PPO(simulacrum.make(env, config.num_envs, device=device, **options), config, World(device))
+    learner = PPO(simulacrum.make(env, config.num_envs, device=device, **options), config, ProcessGroup(device))
     learner.start()
 
     def round() -> float:

@@ -9,7 +9,7 @@ import torch
 import simulacrum
 from simulacrum import legal
 from simulacrum.learn import ppo
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.tools.timing import Call
 
 from .base import Comparison, Pair, each, stepper
@@ -24,7 +24,7 @@ def _legal_sample(n: int, device: torch.device) -> Call:
 
 
 def _ppo_round(n: int, device: torch.device) -> Call:
-    learner = ppo.PPO(simulacrum.make("cartpole", n), ppo.PPOConfig(num_envs=n).filled({}), World(device))
+    learner = ppo.PPO(simulacrum.make("cartpole", n), ppo.PPOConfig(num_envs=n).filled({}), ProcessGroup(device))
     learner.start()
     return learner.advance
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from simulacrum.contract.interface import Interface
 from simulacrum.contract.outputs import output_source
-from simulacrum.contract.snapshot import Packed
-from simulacrum.players.action_guide import Guide, RulesGuide
+from simulacrum.contract.snapshot import PackedRows
+from simulacrum.players.action_guide import ActionGuide, RulesActionGuide
 
 
 class Backend(ABC):
@@ -49,10 +49,10 @@ class Backend(ABC):
     def check_reset(self, seeds: Tensor | None, mask: Tensor | None) -> None:  # noqa: B027
         """Raise if this kind of reset cannot be done."""
 
-    def take_rows(self, rows: Tensor) -> Packed:
-        return Packed(None, {name: x[rows] for name, x in self.read(list(self.game.fields)).items()})
+    def take_rows(self, rows: Tensor) -> PackedRows:
+        return PackedRows(None, {name: x[rows] for name, x in self.read(list(self.game.fields)).items()})
 
-    def put_rows(self, saved: Packed, rows: Tensor) -> None:
+    def put_rows(self, saved: PackedRows, rows: Tensor) -> None:
         """`saved` has one row, or as many as `rows`."""
         fields = saved.fields()
         self.write(
@@ -68,10 +68,10 @@ class Backend(ABC):
     def _with_rows(self, n: int) -> "Backend":
         raise NotImplementedError
 
-    def guide(self) -> Guide:
+    def guide(self) -> ActionGuide:
         tunables = [*self.game.shared, *self.game.row_tunables]
         backend = weakref.proxy(self)  # A cycle would keep the batch's memory until the next collection.
-        return RulesGuide(self.game, self.n, self.device, self.name != "torch", lambda: backend.read(tunables))
+        return RulesActionGuide(self.game, self.n, self.device, self.name != "torch", lambda: backend.read(tunables))
 
     def close(self) -> None:  # noqa: B027
         pass

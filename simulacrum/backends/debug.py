@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from simulacrum.backends.base import Backend
-from simulacrum.backends.torch import EagerBackend
+from simulacrum.backends.torch import TorchBackend
 from simulacrum.contract.outputs import as_view
 from simulacrum.errors import InvariantViolation, KernelMismatch
 from simulacrum.rules.game import Game
@@ -18,7 +18,7 @@ from simulacrum.support.files import write_atomically
 from simulacrum.support.tensors import first_difference
 
 
-def check_invariants(backend: EagerBackend, failures_dir: str | Path | None = None) -> None:
+def check_invariants(backend: TorchBackend, failures_dir: str | Path | None = None) -> None:
     rules = backend.runner.rules
     for number, (name, holds) in enumerate(rules.invariants().items()):
         with running_rules(rules.device):
@@ -52,8 +52,8 @@ class DebugBackend(Backend):
     def __init__(self, backend: Backend, failures_dir: str | Path | None) -> None:
         super().__init__(backend.game, backend.n, backend.device)
         self.name, self.failures_dir = backend.name, failures_dir
-        self.kernel = None if isinstance(backend, EagerBackend) else backend
-        self.rules = backend if isinstance(backend, EagerBackend) else EagerBackend(self.game, self.n, self.device)
+        self.kernel = None if isinstance(backend, TorchBackend) else backend
+        self.rules = backend if isinstance(backend, TorchBackend) else TorchBackend(self.game, self.n, self.device)
         self.rules.runner.rules.debug = self.rules.newborn["debug"] = True
         self.rules.inspect = lambda: check_invariants(self.rules, failures_dir)
 

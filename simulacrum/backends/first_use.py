@@ -9,7 +9,7 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.backends.base import Backend
-from simulacrum.backends.torch import EagerBackend
+from simulacrum.backends.torch import TorchBackend
 from simulacrum.errors import BadAction, KernelMismatch
 from simulacrum.fuser.ir.nodes import Cell, Interval
 from simulacrum.rules.game import CPU
@@ -25,7 +25,7 @@ class _RulesFailed(Exception):
 def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps: int) -> None:
     game: Any = kernel.game
     n, parts = kernel.n, len(game.view)
-    rules = EagerBackend(game, n, CPU)
+    rules = TorchBackend(game, n, CPU)
     generator = torch.Generator().manual_seed(0)
 
     def both(when: str, call: str, argument: Tensor, count: int | None) -> None:

@@ -12,12 +12,12 @@ from torch import Tensor
 from simulacrum.backends.base import Backend
 from simulacrum.backends.first_use import check_against_rules
 from simulacrum.backends.memory import Memory, unpack_rows
-from simulacrum.backends.torch import EagerBackend
-from simulacrum.contract.snapshot import Packed
+from simulacrum.backends.torch import TorchBackend
+from simulacrum.contract.snapshot import PackedRows
 from simulacrum.fuser.ir.builder import Builder
 from simulacrum.fuser.ir.intervals import hull
 from simulacrum.fuser.ir.nodes import Cell, Interval
-from simulacrum.fuser.passes.layout import Layout
+from simulacrum.fuser.passes.layout import StateLayout
 from simulacrum.fuser.passes.plan import Plan, Target, make_plan
 from simulacrum.fuser.tracing.trace import trace
 from simulacrum.rules.game import Game
@@ -55,10 +55,10 @@ class Launcher(ABC):
         game.actions.raise_if_bad(actions, game.mask_in(view))
 
 
-class Kernel(ABC):
+class EnvKernel(ABC):
     backend: str
     game: Game
-    layout: Layout
+    layout: StateLayout
     # Whether the kernel's reset, run on any state, is also the reset of newly built rules.
     restarts_alone: bool
     check_rows: int
@@ -116,7 +116,7 @@ class Fusion:
 _checked: set[str] = set()
 
 
-def ensure_checked(kernel: Kernel, device: torch.device) -> None:
+def ensure_checked(kernel: EnvKernel, device: torch.device) -> None:
     key = kernel.key(device)
     if key in _checked or cache.read(key) is not None:
         return
@@ -129,7 +129,9 @@ class FusedBackend(Backend):
     game: Game
     _key: str
 
-    def __init__(self, kernel: Kernel, n: int, device: torch.device, widen: Callable[[Limits], Kernel] | None) -> None:
+    def __init__(
+        self, kernel: EnvKernel, n: int, device: torch.device, widen: Callable[[Limits], EnvKernel] | None
+    ) -> None:
         super().__init__(kernel.game, n, device)
         self.name = kernel.backend
         self._widen = widen
@@ -146,7 +148,7 @@ class FusedBackend(Backend):
             self.launcher.memory.write("episodes", torch.full_like(seeds, -1))
             self.reset(torch.ones_like(seeds, dtype=torch.bool), view)
             return
-        rules = EagerBackend(self.game, self.n, self.device)
+        rules = TorchBackend(self.game, self.n, self.device)
         rules.write(self.read([*self.game.shared, *self.game.row_tunables]))
         rules.restart(seeds, view)
         self.write(rules.read_all())
@@ -170,11 +172,11 @@ class FusedBackend(Backend):
         if state.keys() - self.game.shared.keys():
             self.launcher.refresh()
 
-    def take_rows(self, rows: Tensor) -> Packed:
+    def take_rows(self, rows: Tensor) -> PackedRows:
         unpack = functools.partial(unpack_rows, self.game, self.kernel.layout)
-        return Packed(self._form(), self.launcher.memory.take(rows), unpack)
+        return PackedRows(self._form(), self.launcher.memory.take(rows), unpack)
 
-    def put_rows(self, saved: Packed, rows: Tensor) -> None:
+    def put_rows(self, saved: PackedRows, rows: Tensor) -> None:
         if saved.form == self._form():
             self.launcher.memory.put(saved.tensors, rows)
         else:
@@ -193,7 +195,7 @@ class FusedBackend(Backend):
     def state_traffic(self) -> int:
         return self.kernel.layout.traffic
 
-    def _adopt(self, kernel: Kernel, launcher: Launcher) -> None:
+    def _adopt(self, kernel: EnvKernel, launcher: Launcher) -> None:
         self.kernel, self.launcher, self._key = kernel, launcher, ""
         self.step = launcher.step  # type: ignore[method-assign]  # One call less on the hot path.
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from simulacrum.fuser.ir.intervals import contains
 from simulacrum.fuser.ir.nodes import Cell, Interval, guard_elements
-from simulacrum.fuser.passes.layout import INTEGERS, Array, Layout, Slot
+from simulacrum.fuser.passes.layout import INTEGERS, BitField, MemoryArray, StateLayout
 from simulacrum.kernels.library import snapshots
 from simulacrum.rules.game import Game
 
 
-def guarded(array: Array, rows: int, device: torch.device) -> Tensor:
+def guarded(array: MemoryArray, rows: int, device: torch.device) -> Tensor:
     guard = guard_elements(array.size)
     return torch.zeros(rows * array.size + 2 * guard, dtype=array.dtype, device=device)[guard:-guard].view(rows, -1)
 
@@ -21,7 +21,9 @@ def guarded(array: Array, rows: int, device: torch.device) -> Tensor:
 class Memory:
     """Rows are padded to whole blocks. The padding stays zero."""
 
-    def __init__(self, game: Game, layout: Layout, n: int, device: torch.device, tables: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, game: Game, layout: StateLayout, n: int, device: torch.device, tables: Mapping[str, Tensor]
+    ) -> None:
         self.game, self.layout, self.n = game, layout, n
         self.blocks = -(-n // layout.lanes)
         self.rows = self.blocks * layout.lanes
@@ -111,10 +113,10 @@ class Memory:
                     excess[cell] = (int(span[0]), int(span[1]))
         return excess
 
-    def _plane(self, slot: Slot) -> Tensor:
+    def _plane(self, slot: BitField) -> Tensor:
         return self.tensors[slot.word.bank][:, slot.word.plane]
 
-    def _unpack(self, slot: Slot, dtype: torch.dtype) -> Tensor:
+    def _unpack(self, slot: BitField, dtype: torch.dtype) -> Tensor:
         values = self._plane(slot).flatten()[: self.n]
         width = 8 * values.itemsize
         if slot.signed and slot.bits < width:
@@ -123,7 +125,7 @@ class Memory:
             values = (values.long() >> slot.shift) & (2**slot.bits - 1)
         return values.to(INTEGERS[slot.bits]).view(dtype) if dtype.is_floating_point else values.to(dtype)
 
-    def _pack(self, slot: Slot, values: Tensor) -> None:
+    def _pack(self, slot: BitField, values: Tensor) -> None:
         plane = self._plane(slot)
         if values.is_floating_point():
             values = values.view(INTEGERS[slot.bits])
@@ -136,7 +138,7 @@ class Memory:
             plane.copy_((plane & ~mask) | ((padded.view_as(plane) << slot.shift) & mask))
 
 
-def unpack_rows(game: Game, layout: Layout, taken: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def unpack_rows(game: Game, layout: StateLayout, taken: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The spec's fields of rows from `Memory.take`."""
     some = next(iter(taken.values()))
     memory = Memory(game, layout, max(1, len(some)), some.device, {})

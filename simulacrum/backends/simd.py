@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from simulacrum.backends.faults import in_row
-from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
+from simulacrum.backends.fused import EnvKernel, Fusion, Launcher, Limits
 from simulacrum.backends.memory import Memory
 from simulacrum.fuser.ir.nodes import walk
 from simulacrum.fuser.passes import rewrites
@@ -34,17 +34,17 @@ def target_for(machine: cpu.Machine) -> Target:
     return Target(word_bits=8, rewrites=(*_REWRITES, *narrow, *no_permutes), holds_bad_rows=False)
 
 
-def default_tuning(plan: Plan, machine: cpu.Machine) -> cpu.Tuning:
+def default_tuning(plan: Plan, machine: cpu.Machine) -> cpu.CpuTuning:
     # Wide programs hold more values than there are registers anyway, and fewer lanes compile faster.
     # A load for each lane is a loop above 8 lanes, and LLVM's time grows with the square of the loops.
     loads = sum(node.op in ("read", "element") for node in walk(plan.sweeps["step"].roots()))
     lanes = 8 if loads > 100 or plan.operations >= 5000 else 32 if plan.operations < 1500 else 16
     row_bytes = plan.layout.bytes_per_row + sum(spec.nbytes for spec in plan.game.outputs)
     tile = max(lanes, min(2048, 2 ** (2**18 // row_bytes).bit_length() // 2))
-    return cpu.Tuning(lanes, min(lanes, 8 if machine.vector_bits > 128 and not plan.layout.arrays else 4), tile)
+    return cpu.CpuTuning(lanes, min(lanes, 8 if machine.vector_bits > 128 and not plan.layout.arrays else 4), tile)
 
 
-class SimdKernel(Kernel):
+class SimdKernel(EnvKernel):
     backend = "simd"
     check_steps = 48
     choices = MappingProxyType(
@@ -61,7 +61,7 @@ class SimdKernel(Kernel):
         self,
         fusion: Fusion,
         at_least: Limits,
-        tuning: cpu.Tuning | None = None,
+        tuning: cpu.CpuTuning | None = None,
         machine: cpu.Machine | None = None,
     ) -> None:
         self.machine = machine or cpu.Machine.host()
@@ -91,7 +91,7 @@ class SimdKernel(Kernel):
         return cache.read(self.key(CPU)) or cpu.compile_object(self.source, self.machine)
 
     @functools.cached_property
-    def entries(self) -> dict[str, cpu.launch.Entry]:
+    def entries(self) -> dict[str, cpu.launch.EntryPoint]:
         return cpu.launch.load(self._code, cpu.entries(self.plan))
 
     def artifact(self) -> bytes:

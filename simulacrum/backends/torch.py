@@ -10,11 +10,11 @@ from torch import Tensor
 from simulacrum import rng
 from simulacrum.backends.base import Backend, by_row
 from simulacrum.backends.faults import FaultLog
-from simulacrum.contract.snapshot import Packed
+from simulacrum.contract.snapshot import PackedRows
 from simulacrum.rules.game import Game
 
 
-class EagerBackend(Backend):
+class TorchBackend(Backend):
     """State lives in fixed buffers, which is what lets a CUDA graph replay a step."""
 
     name = "torch"
@@ -78,15 +78,15 @@ class EagerBackend(Backend):
         _copy([self.buffers[name] for name in state], list(state.values()))
         self.buffers["keys"].copy_(rng.episode_key_torch(self.buffers["seeds"], self.buffers["episodes"]))
 
-    def take_rows(self, rows: Tensor) -> Packed:
-        return Packed(None, {name: self.buffers[name][rows] for name in self.game.fields})
+    def take_rows(self, rows: Tensor) -> PackedRows:
+        return PackedRows(None, {name: self.buffers[name][rows] for name in self.game.fields})
 
     def check(self) -> None:
         if self.log is not None:
             self.log.check()
 
     def _with_rows(self, n: int) -> Backend:
-        return EagerBackend(self.game, n, self.device)
+        return TorchBackend(self.game, n, self.device)
 
     def _play(self, actions: Tensor, results: Sequence[Tensor]) -> None:
         _copy(results, self.runner.play(actions).tensors())

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from simulacrum.backends.faults import FaultLog
-from simulacrum.backends.fused import Fusion, Kernel, Launcher, Limits
+from simulacrum.backends.fused import EnvKernel, Fusion, Launcher, Limits
 from simulacrum.backends.memory import Memory, guarded
 from simulacrum.envs import registry
 from simulacrum.kernels.gpu import compiling, definition, generate, triton_parts
@@ -19,7 +19,7 @@ from simulacrum.rules.game import Game
 _MAX_OPERATIONS_TO_COALESCE = 1200
 
 
-def hand_written_kernel(game: Game, n: int, tuning: definition.Tuning | None = None) -> "TritonKernel | None":
+def hand_written_kernel(game: Game, n: int, tuning: definition.GpuTuning | None = None) -> "TritonKernel | None":
     entry = registry.entry_of(game.rules)
     made = (
         entry
@@ -30,17 +30,17 @@ def hand_written_kernel(game: Game, n: int, tuning: definition.Tuning | None = N
 
 
 def generated_kernel(
-    fusion: Fusion, n: int, at_least: Limits, tuning: definition.Tuning | None = None
+    fusion: Fusion, n: int, at_least: Limits, tuning: definition.GpuTuning | None = None
 ) -> "TritonKernel":
     plan = fusion.plan(generate.TARGET, at_least)
     made = generate.generate(plan, tuning or generate.default_tuning(plan, n))
     return TritonKernel(fusion.game, made, fusion.restarts_alone)
 
 
-class TritonKernel(Kernel):
+class TritonKernel(EnvKernel):
     backend = "triton"
 
-    def __init__(self, game: Game, made: definition.Design, restarts_alone: bool) -> None:
+    def __init__(self, game: Game, made: definition.KernelDefinition, restarts_alone: bool) -> None:
         self.game, self.design, self.layout, self.restarts_alone = game, made, made.layout, restarts_alone
         self.check_rows = made.tuning.block + 5
         self.check_steps = 4 if compiling.interpreting() else 48
@@ -71,7 +71,7 @@ class TritonKernel(Kernel):
     def neighbours(self, tuning: Any) -> list[Any]:
         """First the same rows a thread on more or fewer warps, and resetting every lane."""
         scaled = [
-            definition.Tuning(
+            definition.GpuTuning(
                 tuning.block * warps // tuning.warps,
                 warps,
                 max(1, tuning.reset_lanes * warps // tuning.warps),

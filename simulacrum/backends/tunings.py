@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import simulacrum
-from simulacrum.backends.fused import Kernel, ensure_checked
+from simulacrum.backends.fused import EnvKernel, ensure_checked
 from simulacrum.support import cache
 from simulacrum.support.files import write_atomically
 
@@ -25,15 +25,15 @@ def batch_class(n: int) -> list[int]:
     return [2 ** (n.bit_length() - 1), 2 ** n.bit_length() - 1]
 
 
-def path_for(default: Kernel, n: int, device: torch.device) -> Path:
+def path_for(default: EnvKernel, n: int, device: torch.device) -> Path:
     return folder() / f"{cache.key_of(default.identity(), default.hardware(device), batch_class(n))[:32]}.json"
 
 
-def _versions(kernel: Kernel) -> dict[str, str]:
+def _versions(kernel: EnvKernel) -> dict[str, str]:
     return {"simulacrum": simulacrum.__version__, **kernel.versions()}
 
 
-def save(default: Kernel, n: int, device: torch.device, tuning: Any, speedup: float) -> Path:
+def save(default: EnvKernel, n: int, device: torch.device, tuning: Any, speedup: float) -> Path:
     entry = {
         "format": FORMAT_VERSION,
         "env": default.game.name,
@@ -56,7 +56,7 @@ def read(path: Path) -> dict[str, Any]:
     return {key: entry[key] for key in ("env", "backend", "hardware", "num_envs", "versions", "tuning", "speedup")}
 
 
-def tuned(default: Kernel, n: int, device: torch.device, build: Callable[[Any], Kernel]) -> Kernel:
+def tuned(default: EnvKernel, n: int, device: torch.device, build: Callable[[Any], EnvKernel]) -> EnvKernel:
     """The stored winner, checked, or else the default. No stored file can stop `make`."""
     path = path_for(default, n, device)
     try:

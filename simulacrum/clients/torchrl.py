@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from simulacrum.backends.base import by_row
-from simulacrum.clients.torchrl_format import FLAGS, Layout
+from simulacrum.clients.torchrl_format import FLAGS, TensorDictFormat
 from simulacrum.runtime.factory import make
 from simulacrum.support.devices import resolve_device
 from simulacrum.support.extras import optional
@@ -33,7 +33,7 @@ class TorchRLEnv(EnvBase):
     def __init__(self, rules: Any, num_envs: int = 1, **options: Any) -> None:
         core = make(rules, num_envs, **options)
         super().__init__(device=core.device, batch_size=[core.num_envs])
-        self.core, self._layout, self._latest = core, Layout(core), _Latest()
+        self.core, self._layout, self._latest = core, TensorDictFormat(core), _Latest()
         self.full_observation_spec = self._layout.observation_spec()
         self.full_action_spec = self._layout.action_spec()
         self.full_reward_spec = self._layout.reward_spec()

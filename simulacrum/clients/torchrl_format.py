@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum.clients.spaces import observation_spaces, seats_act_at_once, seen_by_all
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.runtime.env import Env
 from simulacrum.support.extras import optional
 
@@ -22,7 +22,7 @@ else:
 FLAGS = ("done", "terminated", "truncated")
 
 
-class Layout:
+class TensorDictFormat:
     """Seats that act at once form TorchRL's usual "agents" group. Extras lie under "info", clear of its own keys."""
 
     def __init__(self, env: Env) -> None:
@@ -95,7 +95,7 @@ class Layout:
         if game.masked:
             mask = torch.empty((*self._rows, *game.situation["legal_mask"].shape), device="meta")
             shape = mask.view(self.mask_shape or mask.shape).shape[1:]
-            (own if self._mask_in_group else rest)["action_mask"] = self._values(Spec(tuple(shape), torch.bool))
+            (own if self._mask_in_group else rest)["action_mask"] = self._values(TensorSpec(tuple(shape), torch.bool))
         if self.turns:
             rest["player"] = data.Categorical(game.seats, self._rows, self.device)
         if self.extras:
@@ -106,7 +106,7 @@ class Layout:
         actions, sizes = self.game.actions, self._sizes
         shape = (*self._rows, *actions.shape)
         if sizes is None:
-            spec = self._values(Spec(tuple(actions.shape), actions.dtype), actions.space)
+            spec = self._values(TensorSpec(tuple(actions.shape), actions.dtype), actions.space)
         elif self._single_choice:
             spec = data.Categorical(int(sizes.max()), shape, self.device)
         else:
@@ -118,12 +118,12 @@ class Layout:
         return self._composite(self._in_group({"reward": spec}))
 
     def done_spec(self) -> Any:
-        return self._composite({name: self._values(Spec((1,), torch.bool)) for name in FLAGS})
+        return self._composite({name: self._values(TensorSpec((1,), torch.bool)) for name in FLAGS})
 
     def _for_each_seat(self, part: Tensor, key: str | None = None) -> Tensor:
         return torch.stack([part] * self.game.seats, 1) if key in self._common else part
 
-    def _values(self, spec: Spec, space: Any = None) -> Any:
+    def _values(self, spec: TensorSpec, space: Any = None) -> Any:
         shape = (*self._rows, *spec.shape)
         if spec.dtype == torch.bool:
             return data.Categorical(2, shape, self.device, torch.bool)

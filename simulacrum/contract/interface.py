@@ -12,14 +12,14 @@ from torch import Tensor
 from simulacrum.contract.actions import ActionSpec
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """The shape and dtype of one row of a tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of_rows(cls, tensor: Tensor) -> "Spec":
+    def of_rows(cls, tensor: Tensor) -> "TensorSpec":
         return cls(tuple(tensor.shape[1:]), tensor.dtype)
 
     @property
@@ -48,27 +48,27 @@ class Spec(NamedTuple):
 class Interface:
     actions: ActionSpec
     observation_space: Space
-    observation: dict[str | None, Spec]  # By key. A plain tensor has the key None.
-    transition: list[Spec]  # The reward, both flags, and the extras.
+    observation: dict[str | None, TensorSpec]  # By key. A plain tensor has the key None.
+    transition: list[TensorSpec]  # The reward, both flags, and the extras.
 
     def __init__(self, name: str, params: dict[str, Any]) -> None:
         self.name, self.params = name, params
         self.max_steps: int | None = None
-        self.situation: dict[str, Spec] = {}  # What `info` says about the returned observation, such as its mask.
+        self.situation: dict[str, TensorSpec] = {}  # What `info` says about the returned observation, such as its mask.
         self.worst_return = -1.0
         self.extras: list[str] = []
-        self.fields: dict[str, Spec] = {}
+        self.fields: dict[str, TensorSpec] = {}
         self.shared: dict[str, Tensor] = {}
         self.row_tunables: set[str] = set()
         self.adapters: Sequence[Any] = ()  # In a mixed batch, one for each env.
 
     @property
-    def view(self) -> list[Spec]:
+    def view(self) -> list[TensorSpec]:
         """What a reset writes, and a step writes first."""
         return [*self.observation.values(), *self.situation.values()]
 
     @property
-    def outputs(self) -> list[Spec]:
+    def outputs(self) -> list[TensorSpec]:
         """What a step writes, in the order that backends use: the view, reward, flags, extras, final obs."""
         return [*self.view, *self.transition, *self.observation.values()]
 

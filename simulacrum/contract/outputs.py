@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.contract.interface import Interface, Spec
+from simulacrum.contract.interface import Interface, TensorSpec
 
 Observation = Any  # A tensor, or a dict of them if that is what the rules' observe() returns.
 
@@ -58,7 +58,7 @@ class Pool:
     Any tensor, view or storage made from an array keeps a reference to it, so its count tells.
     """
 
-    def __init__(self, specs: Sequence[Spec], n: int) -> None:
+    def __init__(self, specs: Sequence[TensorSpec], n: int) -> None:
         self._pools: list[tuple[list[np.ndarray], tuple[int, ...], np.dtype]] = [
             ([], (n, *spec.shape), spec.numpy_dtype) for spec in specs
         ]
@@ -86,7 +86,7 @@ def _aligned_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class Allocator:
     """Outputs from torch's own allocator, which on a GPU already reuses freed blocks."""
 
-    def __init__(self, specs: Sequence[Spec], n: int, device: torch.device) -> None:
+    def __init__(self, specs: Sequence[TensorSpec], n: int, device: torch.device) -> None:
         # empty_like of a broadcast scalar is the cheapest call that gives a contiguous tensor.
         self._models = [torch.empty((), dtype=s.dtype, device=device).expand(n, *s.shape) for s in specs]
 
@@ -94,7 +94,7 @@ class Allocator:
         return list(map(torch.empty_like, self._models))
 
 
-def output_source(specs: Sequence[Spec], n: int, device: torch.device) -> Pool | Allocator:
+def output_source(specs: Sequence[TensorSpec], n: int, device: torch.device) -> Pool | Allocator:
     pooled = device.type == "cpu" and all(hasattr(np, str(spec.dtype).removeprefix("torch.")) for spec in specs)
     return Pool(specs, n) if pooled else Allocator(specs, n, device)
 

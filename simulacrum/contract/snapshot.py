@@ -13,7 +13,7 @@ from simulacrum.contract.interface import Interface
 from simulacrum.support.tensors import as_tensor
 
 
-class Packed(NamedTuple):
+class PackedRows(NamedTuple):
     """Some rows' state as a backend keeps it. Any backend with an equal `form` takes the tensors as they are."""
 
     form: object
@@ -52,7 +52,7 @@ def row_numbers(rows: Any, n: int, device: torch.device, distinct: bool = False)
 class Snapshot:
     """A copy of some rows' state, from `Env.snapshot`. Index it to pick or repeat rows."""
 
-    def __init__(self, game: Interface, packed: Packed) -> None:
+    def __init__(self, game: Interface, packed: PackedRows) -> None:
         self._game, self._packed = game, packed
 
     def __len__(self) -> int:
@@ -74,10 +74,10 @@ class Snapshot:
         return f"<Snapshot of {len(self)} rows of {self._game.name}>"
 
 
-def packed_for(game: Interface, saved: Any) -> Packed:
+def packed_for(game: Interface, saved: Any) -> PackedRows:
     """The rows of a snapshot or a state dict, once they are known to be of this game and these settings."""
     if not isinstance(saved, Snapshot):
-        return Packed(None, state_dict.load_rows(game, saved))
+        return PackedRows(None, state_dict.load_rows(game, saved))
     if saved._game is not game:
         state_dict.check_config(game, state_dict.config_of(saved._game))
     return saved._packed

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-class Entry(NamedTuple):
+class BuiltInGame(NamedTuple):
     """Each is `module:name`."""
 
     rules: str
@@ -17,25 +17,25 @@ class Entry(NamedTuple):
 
 
 GAMES = {
-    "forager": Entry(
+    "forager": BuiltInGame(
         "simulacrum.envs.forager:Forager",
         "simulacrum.reference.forager:ForagerReference",
-        "simulacrum.kernels.forager:design",
+        "simulacrum.kernels.forager:define",
     ),
-    "cartpole": Entry("simulacrum.envs.cartpole:Cartpole", "simulacrum.reference.cartpole:CartpoleReference"),
-    "pendulum": Entry("simulacrum.envs.pendulum:Pendulum", "simulacrum.reference.pendulum:PendulumReference"),
-    "mountain_car": Entry(
+    "cartpole": BuiltInGame("simulacrum.envs.cartpole:Cartpole", "simulacrum.reference.cartpole:CartpoleReference"),
+    "pendulum": BuiltInGame("simulacrum.envs.pendulum:Pendulum", "simulacrum.reference.pendulum:PendulumReference"),
+    "mountain_car": BuiltInGame(
         "simulacrum.envs.mountain_car:MountainCar", "simulacrum.reference.mountain_car:MountainCarReference"
     ),
-    "acrobot": Entry("simulacrum.envs.acrobot:Acrobot", "simulacrum.reference.acrobot:AcrobotReference"),
-    "bucket_brigade": Entry(
+    "acrobot": BuiltInGame("simulacrum.envs.acrobot:Acrobot", "simulacrum.reference.acrobot:AcrobotReference"),
+    "bucket_brigade": BuiltInGame(
         "simulacrum.envs.bucket_brigade.rules:BucketBrigade",
         "simulacrum.reference.bucket_brigade:BucketBrigadeReference",
     ),
-    "connect_four": Entry(
+    "connect_four": BuiltInGame(
         "simulacrum.envs.connect_four:ConnectFour", "simulacrum.reference.connect_four:ConnectFourReference"
     ),
-    "leduc": Entry("simulacrum.envs.leduc:Leduc", "simulacrum.reference.leduc:LeducReference"),
+    "leduc": BuiltInGame("simulacrum.envs.leduc:Leduc", "simulacrum.reference.leduc:LeducReference"),
 }
 
 # Engines of other makers behind our API. Each is `build(n, device, max_steps, **params)`, which gives a backend.
@@ -65,7 +65,7 @@ def rules_named(name: str) -> Any:
     return load(name)
 
 
-def entry_of(rules: type) -> Entry | None:
+def entry_of(rules: type) -> BuiltInGame | None:
     """Only for the very class: a subclass may have other rules."""
     return next((e for e in GAMES.values() if e.rules == f"{rules.__module__}:{rules.__qualname__}"), None)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from simulacrum.contract import state_dict
 from simulacrum.contract.actions import as_literal, discrete_space
 from simulacrum.learn.config import CONFIGS, Config
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.runtime.env import Env
 from simulacrum.support import archive
 
@@ -112,7 +112,7 @@ class Checkpoint:
         return {name: value for name, value in vars(self).items() if name != "tensors"}
 
 
-def shared(path: str | Path, world: World) -> Checkpoint:
+def shared(path: str | Path, world: ProcessGroup) -> Checkpoint:
     """Rank 0 reads it for all."""
     if world.size == 1:
         return Checkpoint.read(path)

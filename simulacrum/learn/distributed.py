@@ -23,7 +23,7 @@ def launched_by_torchrun() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ
 
 
-class World:
+class ProcessGroup:
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
         self.device, self.rank, self.size = device, rank, size
         self.leads = rank == 0
@@ -95,10 +95,10 @@ class World:
 
 
 @contextmanager
-def joined(device: torch.device, distributed: bool) -> Iterator[World]:
+def joined(device: torch.device, distributed: bool) -> Iterator[ProcessGroup]:
     """Uses the process group that exists, or starts the one that torchrun describes: NCCL on GPUs, gloo on CPUs."""
     if not distributed:
-        yield World(device)
+        yield ProcessGroup(device)
         return
     ours = not dist.is_initialized()
     if device.type == "cuda":
@@ -107,6 +107,6 @@ def joined(device: torch.device, distributed: bool) -> Iterator[World]:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=PATIENCE_SECONDS)
         )
-    yield World(device, dist.get_rank(), dist.get_world_size())
+    yield ProcessGroup(device, dist.get_rank(), dist.get_world_size())
     if ours:  # Not after an error: with a rank gone, that could wait for ever.
         dist.destroy_process_group()

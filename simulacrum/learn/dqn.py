@@ -14,7 +14,7 @@ from simulacrum.learn import loop
 from simulacrum.learn.agents import Agent, with_fitting_streams
 from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import DQNConfig
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.engines import engine_for
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
@@ -25,7 +25,7 @@ from simulacrum.replay import ReplayBuffer
 from simulacrum.replay.host import setter
 from simulacrum.runtime.env import Env
 from simulacrum.support.archive import load_exactly
-from simulacrum.support.tensors import each
+from simulacrum.support.tensors import map_tensors
 
 __all__ = ["DQN", "DQNAgent", "DQNConfig", "train"]
 
@@ -50,7 +50,7 @@ class DQNAgent(Agent):
         self.steps = 0
 
     def _build(self, task: Task, config: Any) -> None:
-        env, device, world = self.env, self.env.device, World(self.env.device)
+        env, device, world = self.env, self.env.device, ProcessGroup(self.env.device)
         self.policy = DQN.new_policy(task, config, torch.Generator().manual_seed(config.seed)).to(device)
         self.target = copy.deepcopy(self.policy.actors[0]).requires_grad_(False)
         self.optimizer = Adam(list(self.policy.actors), config.learning_rate, self._updates_in_all())
@@ -74,7 +74,7 @@ class DQNAgent(Agent):
         n, floats = config.batch_size, self._chance.new_zeros
         like = {"obs": model.obs, "next_obs": model.obs, "action": self._actions[0], "terminated": model.terminated}
         like |= {"next_mask": model.info["legal_mask"]} if task.masked else {}
-        self._batch = batch = each(like, lambda x: x.new_zeros((n, *x.shape[1:])))
+        self._batch = batch = map_tensors(like, lambda x: x.new_zeros((n, *x.shape[1:])))
         batch |= {name: floats(n) for name in ("reward", "discount", "weights")}
         inputs = [batch[name] if task.image else floats((n, task.features)) for name in ("obs", "next_obs")]
         encode = [
@@ -188,7 +188,7 @@ def _fill(fixed: Mapping[str, Any], given: Mapping[str, Any]) -> None:
 class DQN(Learner):
     """A `DQNAgent` in the common training loop."""
 
-    def __init__(self, env: Env, config: Any, world: World) -> None:
+    def __init__(self, env: Env, config: Any, world: ProcessGroup) -> None:
         if world.size > 1:
             raise ValueError("DQN runs on one device; PPO can use several")
         if config.steps <= config.warmup:
@@ -204,7 +204,7 @@ class DQN(Learner):
             return [lambda: actions.copy_(agent.act(seen["obs"], seen))]
 
         def observing(t: int) -> list[Call]:
-            results = each(rollout.results, lambda x: x[t])
+            results = map_tensors(rollout.results, lambda x: x[t])
             step = None, results["reward"], results["terminated"], results["truncated"], results | rollout.at(t + 1)
             given = rollout.at(t)["obs"], rollout.actions[t], step
             return [lambda: agent.observe(*given)]

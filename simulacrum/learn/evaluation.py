@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium.vector import VectorEnv
 
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.runs import Progress
@@ -29,13 +29,13 @@ class Evaluation(NamedTuple):
     details: dict[str, Any]
 
 
-def _fresh_seed(config: Any, world: World) -> int:
+def _fresh_seed(config: Any, world: ProcessGroup) -> int:
     """Training's seeds are below 2**63."""
     return 2**63 + (config.seed + world.rank * 2**40) % 2**63
 
 
 def evaluate(
-    name: Any, options: dict[str, Any], players: list[Any], config: Any, trained_on: Env, world: World
+    name: Any, options: dict[str, Any], players: list[Any], config: Any, trained_on: Env, world: ProcessGroup
 ) -> Evaluation:
     """Each rank plays its share of the episodes."""
     game, seed = trained_on.interface, _fresh_seed(config, world)

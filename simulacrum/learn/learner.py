@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.rollout import Rollout
@@ -23,7 +23,7 @@ class Learner(ABC):
     policy: Policy
     optimizer: Adam
 
-    def __init__(self, env: Env, config: Any, world: World) -> None:
+    def __init__(self, env: Env, config: Any, world: ProcessGroup) -> None:
         self.env, self.config, self.world = env, config, world
         self.task, self.rows = Task.of(env.interface, config.indicators), world.share(config.num_envs)
         self.steps, self.steps_in_a_round = 0, config.num_envs * config.horizon

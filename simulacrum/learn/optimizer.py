@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from simulacrum.kernels.library import training
 from simulacrum.learn.calls import Call
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 
 
 class Adam(nn.Module):
@@ -35,7 +35,7 @@ class Adam(nn.Module):
         """The rate falls linearly from this to zero over so many updates, counting those already made."""
         self.record[training.RATE], self.record[training.UPDATES_IN_ALL] = learning_rate, updates
 
-    def stepper(self, samples: Sequence[float], longest: float, world: World) -> list[Call]:
+    def stepper(self, samples: Sequence[float], longest: float, world: ProcessGroup) -> list[Call]:
         """Each network's gradient is taken to be a sum over so many samples, on all ranks together."""
         calls: list[Call] = [*world.summing(self.gradient), training.tick.bind(1, self.record)]
         tensors = (x.split(self.sizes) for x in (self.weights, self.gradient, self.first, self.second))

@@ -12,7 +12,7 @@ from simulacrum.kernels.library import returns, training
 from simulacrum.learn import loop
 from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import LEARNER, PPOConfig
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.engines import engine_for
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
@@ -25,7 +25,7 @@ from simulacrum.runtime.mixed import MixedEnv
 from simulacrum.runtime.scoring import Lineup, seeded_streams
 from simulacrum.support.archive import load_exactly
 from simulacrum.support.dynamo import uncompiled
-from simulacrum.support.tensors import each
+from simulacrum.support.tensors import map_tensors
 
 __all__ = ["PPO", "PPOConfig", "Progress", "Result", "advantages", "train"]
 
@@ -77,7 +77,7 @@ def team_of(task: Task, config: Any) -> list[str]:
 
 
 class PPO(Learner):
-    def __init__(self, env: Env, config: Any, world: World) -> None:
+    def __init__(self, env: Env, config: Any, world: ProcessGroup) -> None:
         super().__init__(env, config, world)
         task, rollout, device = self.task, self.rollout, env.device
         if config.minibatches > config.horizon * (config.num_envs // world.size):
@@ -99,7 +99,7 @@ class PPO(Learner):
         collect = rollout.collector(self._acting)
         rescale = [call for group in groups for call in group.measuring_returns()]
         if self.policy.scaled:
-            seen = task.rows_of(each(rollout.seen["obs"], lambda x: x[:-1]))
+            seen = task.rows_of(map_tensors(rollout.seen["obs"], lambda x: x[:-1]))
             rescale += self.policy.scaler.observer(seen, groups[0].envs, config.horizon, self.key, world, task.sharing)
         self.refresh = [engine.refresh for group in groups for engine in (group.actor.engine, group.engine)]
         self.warm_up = [*collect, *rescale]
@@ -249,7 +249,7 @@ class _Group(nn.Module):
     def _valuing_final_obs(self) -> Call:
         """Only truncations need it. A CPU picks those out; a GPU could not without waiting, and values them all."""
         task, rollout, actor, out = self.task, self.rollout, self.actor, self.final_values.flatten(0, 1)
-        final_obs = each(rollout.results["final_obs"], lambda x: x.flatten(0, 1))
+        final_obs = map_tensors(rollout.results["final_obs"], lambda x: x.flatten(0, 1))
         everyone = torch.arange(self.reward.shape[:2].numel(), device=out.device).view(rollout.horizon, -1)
         sources = (everyone if actor.sources is None else everyone[:, actor.sources]).flatten()
 

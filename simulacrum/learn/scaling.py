@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from simulacrum.kernels.library import training
 from simulacrum.learn.calls import Call
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 
 # Enough for a mean within 2% of a spread, and far cheaper than all of a rollout.
 _SAMPLE, _CHUNK = 2048, 16
@@ -35,7 +35,7 @@ class Scaler(nn.Module):
         envs: Tensor | None,
         steps: int,
         key: Tensor,
-        world: World,
+        world: ProcessGroup,
         sharing: Sequence[int] = (),
     ) -> list[Call]:
         """Calls that take in a sample, chosen by `key`, of [steps * rows, ...] parts that lie side by side.

@@ -30,7 +30,7 @@ class Task:
     sharing: tuple[int, ...]  # For each part, how many agents see one row of it: all, if it has no agent axis.
     image: tuple[int, ...] | None
     actions: ActionSpec
-    layout: policy.Layout
+    layout: policy.ActionHead
     lowest: Tensor
     scales: Tensor  # See `kernels.policy.Gaussian`.
     marks: Tensor  # int64[indicators, 2]: a column of the observation, and a value that gets an input of its own.
@@ -53,13 +53,13 @@ class Task:
         low, high = (x.reshape(agents, -1)[0] for x in (spec.low, spec.high))
         if spec.continuous:
             layout, lowest, scales = (
-                policy.Layout(reals=len(low)),
+                policy.ActionHead(reals=len(low)),
                 torch.zeros(1, dtype=torch.int64, device="cpu"),
                 scales_of(low, high)[None],
             )
         else:
             layout, lowest, scales = (
-                policy.Layout(tuple(spec.sizes[: len(low)])),
+                policy.ActionHead(tuple(spec.sizes[: len(low)])),
                 low,
                 torch.zeros(1, 3, 1, device="cpu"),
             )
@@ -67,7 +67,10 @@ class Task:
             raise ValueError(f"{spec.space} has too many choices for a policy, which can weigh {WIDEST_HEAD:,}")
         members = game.adapters
         if members:
-            layout, scales = policy.Layout((len(low),), len(low)), torch.stack([_scales_in_token(x) for x in members])
+            layout, scales = (
+                policy.ActionHead((len(low),), len(low)),
+                torch.stack([_scales_in_token(x) for x in members]),
+            )
         only = game.observation.get(None)
         return cls(
             game.name,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from simulacrum.contract.interface import Interface
 from simulacrum.kernels.library import legal as kernels
-from simulacrum.players.fusing import Hook, RunningHook
+from simulacrum.players.fusing import FusingFunction, ObservationFunction
 from simulacrum.players.stateless_rules import stateless
 from simulacrum.rules.game import Game
 from simulacrum.rules.runner import optional_hook
@@ -28,7 +28,7 @@ class LegalActions(NamedTuple):
     context: Tensor  # likewise
 
 
-class Guide:
+class ActionGuide:
     """Knows only the action ids. Its methods are given every row's current observation."""
 
     def __init__(self, game: Interface, n: int, device: torch.device) -> None:
@@ -66,7 +66,7 @@ class Guide:
         """Leaves the canvas empty if there is no picture."""
 
 
-class RulesGuide(Guide):
+class RulesActionGuide(ActionGuide):
     game: Game
 
     def __init__(
@@ -87,13 +87,13 @@ class RulesGuide(Guide):
         return stateless(self.game, min(self.n, _ROWS_AT_ONCE) if in_pieces else self.n, self.device)
 
     @functools.cached_property
-    def _players(self) -> dict[str, RunningHook]:
+    def _players(self) -> dict[str, FusingFunction]:
         return {
             name: self._running(functools.partial(_player, self.game, name)) for name in self._rules.scripted_policies()
         }
 
     @functools.cached_property
-    def _context(self) -> RunningHook:
+    def _context(self) -> FusingFunction:
         return self._running(functools.partial(_context, len(self._metadata)))
 
     @functools.cached_property
@@ -116,8 +116,8 @@ class RulesGuide(Guide):
         kernels.list_columns(self.n, offsets, ids, table, dense, metadata, context, fixed=fixed, more=more)
         return metadata, context
 
-    def _running(self, find: Callable[[Any], Hook]) -> RunningHook:
-        return RunningHook(self.game, self._rules, find, self._fuse, self._tunables)
+    def _running(self, find: Callable[[Any], ObservationFunction]) -> FusingFunction:
+        return FusingFunction(self.game, self._rules, find, self._fuse, self._tunables)
 
     def describe(self, action: Any, row: int) -> str:
         return optional_hook(self._rules, "describe_action", action) or super().describe(action, row)
@@ -130,7 +130,7 @@ def takes_seeds(policy: Any) -> bool:
     return "seeds" in inspect.signature(policy).parameters
 
 
-def _player(game: Game, name: str, rules: Any) -> Hook:
+def _player(game: Game, name: str, rules: Any) -> ObservationFunction:
     policy = rules.scripted_policies()[name]
     seeded = takes_seeds(policy)
 
@@ -144,7 +144,7 @@ def _player(game: Game, name: str, rules: Any) -> Hook:
     return play
 
 
-def _context(actions: int, rules: Any) -> Hook:
+def _context(actions: int, rules: Any) -> ObservationFunction:
     def context(obs: Any, seeds: Tensor) -> Tensor:
         given = optional_hook(rules, "action_context", obs)
         given = seeds.new_zeros((rules.n, actions, 0)) if given is None else given

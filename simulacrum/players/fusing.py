@@ -25,9 +25,9 @@ from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.game import Game
 from simulacrum.rules.runner import running_rules
 from simulacrum.support import cuda_graphs
-from simulacrum.support.tensors import each, first_difference
+from simulacrum.support.tensors import first_difference, map_tensors
 
-Hook = Callable[[Any, Tensor], Tensor]  # From observations and seeds to a result for each row.
+ObservationFunction = Callable[[Any, Tensor], Tensor]  # From observations and seeds to a result for each row.
 
 # In rows, with each call counting for some more. By then torch has spent about what compiling takes.
 FUSE_AFTER = 500_000
@@ -36,11 +36,16 @@ _MOST_CELLS = _MOST_OPERATIONS = 4096
 _TARGET = Target(8, (rewrites.remainder_in_limbs, rewrites.comparison_off_zero), holds_bad_rows=False)
 
 
-class RunningHook:
+class FusingFunction:
     """`find` gives the hook of some rules. `tunables` gives the env's own; where it has any, torch keeps the work."""
 
     def __init__(
-        self, game: Game, rules: Any, find: Callable[[Any], Hook], fuse: bool, tunables: Callable[[], dict[str, Tensor]]
+        self,
+        game: Game,
+        rules: Any,
+        find: Callable[[Any], ObservationFunction],
+        fuse: bool,
+        tunables: Callable[[], dict[str, Tensor]],
     ) -> None:
         self._game, self._rules, self._find, self._tunables = game, rules, find, tunables
         with running_rules(rules.device):
@@ -63,7 +68,7 @@ class RunningHook:
                 fused = _Fused(self._game, self._find, seeds.device)
         except (RuntimeError, IndexError, TypeError, ValueError):  # If torch fails too, it says why.
             return None
-        obs, seeds = each(obs, lambda x: x[: self._rules.n].clone()), seeds[: self._rules.n]
+        obs, seeds = map_tensors(obs, lambda x: x[: self._rules.n].clone()), seeds[: self._rules.n]
         torch_calls = lanes.torch_calls()
         result = fused(obs, seeds)
         if lanes.torch_calls() > torch_calls:  # No kernel runs here, and the fallback is slower than the player itself.
@@ -80,7 +85,7 @@ class RunningHook:
         n, size, tunables, results = len(seeds), self._rules.n, self._tunables(), None
         for start in range(0, n, size):
             piece = itemgetter(rows := slice(at := min(start, n - size), at + size))
-            given = each(obs, piece), piece(seeds)
+            given = map_tensors(obs, piece), piece(seeds)
             with running_rules(self._rules.device):
                 for name, value in tunables.items():  # In place, since a player may hold the tensor itself.
                     getattr(self._rules, name).copy_(value if name in self._game.shared else piece(value))
@@ -104,7 +109,7 @@ def _generators_kept() -> Iterator[None]:
 
 
 class _Fused:
-    def __init__(self, game: Game, find: Callable[[Any], Hook], device: torch.device) -> None:
+    def __init__(self, game: Game, find: Callable[[Any], ObservationFunction], device: torch.device) -> None:
         parts = list(game.observation.values())
         if sum(part.size for part in parts) > _MOST_CELLS or any(part.dtype not in KINDS for part in parts):
             raise FusionError("the observation is too large, or has a dtype that no kernel takes")
@@ -132,7 +137,9 @@ class _Fused:
         return out
 
 
-def _asking_rules(game: Game, find: Callable[[Any], Hook], places: dict[str, tuple[int, int]]) -> type[BatchedEnv]:
+def _asking_rules(
+    game: Game, find: Callable[[Any], ObservationFunction], places: dict[str, tuple[int, int]]
+) -> type[BatchedEnv]:
     """A game in which nothing happens, whose tunables hold an observation, and which observes the answer."""
     parts = list(game.observation.values())
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from simulacrum import rng
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.contract.outputs import output_source
 from simulacrum.contract.snapshot import row_numbers
 from simulacrum.kernels.library import replay
@@ -18,12 +18,12 @@ from simulacrum.math.primitives import signed
 from simulacrum.replay.frames import FrameStore
 from simulacrum.replay.host import setter
 from simulacrum.replay.priorities import Priorities
-from simulacrum.replay.table import OWN_NAMES, Table, check_specs, flattened
+from simulacrum.replay.table import OWN_NAMES, TransitionTable, check_specs, flattened
 from simulacrum.support import archive, cuda_graphs
 from simulacrum.support.arguments import flag, real_number, whole_number
 from simulacrum.support.devices import check_room, resolve_device
 from simulacrum.support.dynamo import uncompiled
-from simulacrum.support.tensors import as_tensor, each
+from simulacrum.support.tensors import as_tensor, map_tensors
 
 FORMAT = archive.Format("replay buffer", 1)
 
@@ -84,7 +84,7 @@ class ReplayBuffer:
             self._priorities = Priorities(self._capacity, alpha, self._counters) if prioritized else None
         self._count = setter(self._counters)
         self._added = self._draws = self._updates = self._streams = 0
-        self._specs: dict[str, Spec] = {}
+        self._specs: dict[str, TensorSpec] = {}
         self._usual: list[Any] = []  # The shapes and dtypes of a batch that needs no second look.
         self._frames: FrameStore | None = None
 
@@ -168,7 +168,7 @@ class ReplayBuffer:
             fields["env_id"] = info["final_env_id"]
         if "valid" in info:  # From an outside engine, which runs on the host anyway.
             rows = info["valid"].nonzero()[:, 0]
-            fields = each(fields, lambda x: x[rows]) | {"streams": rows}
+            fields = map_tensors(fields, lambda x: x[rows]) | {"streams": rows}
         self.add(**fields)
 
     @uncompiled
@@ -250,7 +250,7 @@ class ReplayBuffer:
         with torch.inference_mode(False):
             if header["fields"]:
                 buffer._allocate(
-                    {name: Spec(tuple(shape), getattr(torch, dtype)) for name, (shape, dtype) in header["fields"]}
+                    {name: TensorSpec(tuple(shape), getattr(torch, dtype)) for name, (shape, dtype) in header["fields"]}
                 )
                 buffer._widen(len(tensors["latest"]))
                 if buffer._frames:
@@ -280,7 +280,7 @@ class ReplayBuffer:
 
     def _checked(self, fields: dict[str, Any], streams: Any) -> tuple[list[Tensor], Tensor | None]:
         flat = flattened(fields, self._device)
-        specs, n = {name: Spec.of_rows(x) for name, x in flat.items()}, len(flat.get("reward", ()))
+        specs, n = {name: TensorSpec.of_rows(x) for name, x in flat.items()}, len(flat.get("reward", ()))
         if self._specs and specs.keys() != self._specs.keys():
             raise ValueError(f"this buffer has the fields {', '.join(self._specs)}; got {', '.join(specs)}")
         for name, spec in self._specs.items():
@@ -307,14 +307,14 @@ class ReplayBuffer:
             self._usual = [(x.shape, x.dtype, True, x.is_cpu or x.device) for x in given]
         return given, numbers
 
-    def _allocate(self, specs: dict[str, Spec]) -> None:
+    def _allocate(self, specs: dict[str, TensorSpec]) -> None:
         stored, frames = dict(specs), None
         if self._settings["frame_stack"]:
             if "obs" not in specs:
                 raise ValueError("with frame_stack, obs must be one tensor, not a dict")
             frames = FrameStore(specs["obs"], self._capacity, self._counters)
-            stored["obs"] = stored["next_obs"] = Spec((frames.stack,), torch.int64)
-        self._table = Table(stored, self._capacity, self._device)
+            stored["obs"] = stored["next_obs"] = TensorSpec((frames.stack,), torch.int64)
+        self._table = TransitionTable(stored, self._capacity, self._device)
         self._specs, self._frames = specs, frames
         self._following = self._counters.new_empty(self._capacity * self._linked)
         self._latest = self._counters.new_empty(0)
@@ -373,8 +373,10 @@ class ReplayBuffer:
         return batch
 
 
-def _source_of(results: dict[str, Spec], with_frames: dict[str, Spec] | None, device: torch.device, n: int) -> Any:
-    own = [Spec((), torch.int64), Spec((), torch.float32), Spec((), torch.float32)]
+def _source_of(
+    results: dict[str, TensorSpec], with_frames: dict[str, TensorSpec] | None, device: torch.device, n: int
+) -> Any:
+    own = [TensorSpec((), torch.int64), TensorSpec((), torch.float32), TensorSpec((), torch.float32)]
     specs = [*own, *results.values(), *([with_frames["obs"]] * 2 if with_frames else [])]
     check_room(n * sum(spec.nbytes for spec in specs), device, f"a sample of {n:,}")
     return output_source(specs, n, device)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.kernels.library import replay
 from simulacrum.replay.host import zeroed
 from simulacrum.support.devices import check_room
@@ -17,7 +17,7 @@ _ADDS_A_GPU_MAY_LAG = 8
 class FrameStore:
     """A ring of frames, named by serial numbers. A transition holds those of its two stacks."""
 
-    def __init__(self, spec: Spec, capacity: int, counters: Tensor) -> None:
+    def __init__(self, spec: TensorSpec, capacity: int, counters: Tensor) -> None:
         if len(spec.shape) < 2 or not spec.size:
             raise ValueError(f"with frame_stack, obs must be [N, frames, ...] with at least three axes, got {spec}")
         self.stack, self.size = spec.shape[0], spec.size // spec.shape[0]

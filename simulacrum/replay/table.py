@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.kernels.library import replay
 from simulacrum.replay.host import zeroed
 from simulacrum.support.devices import check_room
@@ -44,7 +44,7 @@ def flattened(fields: Mapping[str, Any], device: torch.device) -> dict[str, Tens
     return flat
 
 
-def check_specs(specs: Mapping[str, Spec], linked: bool) -> None:
+def check_specs(specs: Mapping[str, TensorSpec], linked: bool) -> None:
     """For the first batch, which decides what all others must be."""
     obs, next_obs = (
         {k.removeprefix(side): v for k, v in specs.items() if k.partition(".")[0] == side}
@@ -60,8 +60,8 @@ def check_specs(specs: Mapping[str, Spec], linked: bool) -> None:
             raise ValueError(f"with n_step above 1, {name} must have one flag for each row, got {specs[name]}")
 
 
-class Table:
-    def __init__(self, specs: Mapping[str, Spec], capacity: int, device: torch.device) -> None:
+class TransitionTable:
+    def __init__(self, specs: Mapping[str, TensorSpec], capacity: int, device: torch.device) -> None:
         starts, end = {}, 0
         for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
             starts[name], end = end, end + spec.nbytes
@@ -77,7 +77,7 @@ class Table:
         of_last = tuple(name in FIRST[1:] or name.startswith("next_") for name in specs)
         self.columns = replay.Columns(tuple(spec.size for spec in specs.values()), parts, of_last)
 
-    def models(self, specs: Mapping[str, Spec] | None = None) -> list[Tensor]:
+    def models(self, specs: Mapping[str, TensorSpec] | None = None) -> list[Tensor]:
         """One contiguous row of each field, to build a kernel for."""
         return [self.records.new_empty((1, x.size), dtype=x.dtype) for x in (specs or self.specs).values()]
 

@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from simulacrum.contract.actions import ActionSpec
-from simulacrum.contract.interface import Interface, Spec
+from simulacrum.contract.interface import Interface, TensorSpec
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.runner import Runner, running_rules
 from simulacrum.support.arguments import whole_number
@@ -54,9 +54,9 @@ class Game(Interface):
         if state.keys() - self.fields.keys() or self.fields.keys() - state.keys() - self.row_tunables:
             raise TypeError(f"{self.name}.state_tensors() changed from {list(self.fields)} to {list(state)}")
         for name, tensor in state.items():
-            if Spec.of_rows(tensor) != self.fields[name]:
+            if TensorSpec.of_rows(tensor) != self.fields[name]:
                 raise TypeError(
-                    f"{self.name}: self.{name} began as {self.fields[name]} and became {Spec.of_rows(tensor)}. "
+                    f"{self.name}: self.{name} began as {self.fields[name]} and became {TensorSpec.of_rows(tensor)}. "
                     "State must keep its shape and dtype: cast the new value"
                 )
 
@@ -81,18 +81,18 @@ class Game(Interface):
         runner.start(torch.ones(n, dtype=torch.bool, device="cpu"))
         self.builds_lazily = any(value is not None and name not in built for name, value in vars(rules).items())
         state = runner.state() | {name: x for name, x in tunables.items() if name in self.row_tunables}
-        self.fields = {name: Spec.of_rows(tensor) for name, tensor in state.items()}
+        self.fields = {name: TensorSpec.of_rows(tensor) for name, tensor in state.items()}
         runner.bind({name: tensor.clone() for name, tensor in state.items()})
-        self.observation = {key: Spec.of_rows(part) for key, part in runner.observe().items()}
+        self.observation = {key: TensorSpec.of_rows(part) for key, part in runner.observe().items()}
         situation = runner.situation()
-        self.situation = {name: Spec.of_rows(tensor) for name, tensor in situation.items()}
+        self.situation = {name: TensorSpec.of_rows(tensor) for name, tensor in situation.items()}
         transition = runner.play(self.actions.harmless(n, situation.get("legal_mask")))
         if "player" in situation and transition.reward.dim() != 2:
             raise ValueError(f"{self.name} has a player to move, so its reward must be [N, seats]")
         if clash := situation.keys() & transition.extras.keys():
             raise ValueError(f"_step_impl may not return an extra named {clash.pop()!r}: the env supplies that one")
         self.check_state(runner.state())
-        self.transition = [Spec.of_rows(tensor) for tensor in transition.tensors()]
+        self.transition = [TensorSpec.of_rows(tensor) for tensor in transition.tensors()]
         self.extras = list(transition.extras)
         if "player" in situation:
             self.check_players(situation["player"])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from simulacrum import legal
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 from simulacrum.contract.outputs import Observation
 from simulacrum.contract.snapshot import Snapshot, packed_for, row_numbers
 from simulacrum.players.action_guide import LegalActions
@@ -60,7 +60,7 @@ class Env(Stepping):
         actions = self._guide.uniform(seeds, info["legal_mask"] if self._game.masked else None)
         return actions if chosen is None else actions[chosen]
 
-    def _check_seen(self, name: str, given: Any, spec: Spec) -> None:
+    def _check_seen(self, name: str, given: Any, spec: TensorSpec) -> None:
         """A kernel reads it."""
         n, device = self.num_envs, self._device
         if not isinstance(given, Tensor) or (given.shape, given.dtype, given.device) != (

@@ -15,8 +15,8 @@ from gymnasium.vector import VectorEnv
 from simulacrum.backends import tunings
 from simulacrum.backends.base import Backend
 from simulacrum.backends.debug import DebugBackend
-from simulacrum.backends.fused import FusedBackend, Fusion, Kernel, Limits, ensure_checked
-from simulacrum.backends.torch import EagerBackend
+from simulacrum.backends.fused import EnvKernel, FusedBackend, Fusion, Limits, ensure_checked
+from simulacrum.backends.torch import TorchBackend
 from simulacrum.envs import registry
 from simulacrum.errors import FusionError, HiddenState, KernelUnavailable
 from simulacrum.kernels import availability
@@ -136,7 +136,7 @@ def fastest_backend(device: torch.device) -> str:
     return "simd" if device.type == "cpu" else "triton"
 
 
-def kernel_maker(game: Game, n: int, backend: str) -> Callable[[Limits, Any], Kernel]:
+def kernel_maker(game: Game, n: int, backend: str) -> Callable[[Limits, Any], EnvKernel]:
     """Gives kernels that hold at least some intervals, at a tuning or the default. The game is traced at most once."""
     fusion = functools.cache(lambda: Fusion(game))
     if backend == "simd":
@@ -156,7 +156,7 @@ def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Back
     """The backend, and why its state cannot be saved if that is so."""
     chosen = fastest_backend(device) if backend == "auto" else backend
     if chosen == "torch":
-        return EagerBackend(game, n, device), None
+        return TorchBackend(game, n, device), None
     try:
         if obstacle := why_unavailable(chosen, device):
             raise KernelUnavailable(obstacle)
@@ -168,12 +168,12 @@ def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Back
         if backend != "auto":
             raise
         warnings.warn(f"{game.name} runs unfused, on the much slower torch backend. {error}", stacklevel=3)
-        return EagerBackend(game, n, device), str(error) if isinstance(error, HiddenState) else None
+        return TorchBackend(game, n, device), str(error) if isinstance(error, HiddenState) else None
     except KernelUnavailable as error:
         if backend != "auto":
             raise
         availability.warn_of_fallback(str(error))
-        return EagerBackend(game, n, device), _hidden_state(game)
+        return TorchBackend(game, n, device), _hidden_state(game)
 
 
 def _hidden_state(game: Game) -> str | None:

@@ -33,9 +33,11 @@ def leaves(value: Any, name: str = "") -> dict[str, Tensor]:
     return {name: as_tensor(value)}
 
 
-def each(value: Any, change: Callable[[Tensor], Any]) -> Any:
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     """Applied to a tensor, or to those in a dict."""
-    return {key: each(part, change) for key, part in value.items()} if isinstance(value, Mapping) else change(value)
+    return (
+        {key: map_tensors(part, change) for key, part in value.items()} if isinstance(value, Mapping) else change(value)
+    )
 
 
 def differing(got: Tensor, expected: Tensor) -> Tensor:

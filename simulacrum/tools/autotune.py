@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from simulacrum.backends import tunings
-from simulacrum.backends.fused import FusedBackend, Kernel, ensure_checked
+from simulacrum.backends.fused import EnvKernel, FusedBackend, ensure_checked
 from simulacrum.errors import KernelMismatch
 from simulacrum.rules.game import Game
 from simulacrum.runtime.env import Env
@@ -29,7 +29,7 @@ class Trial(NamedTuple):
     problem: str = ""
 
 
-class Outcome(NamedTuple):
+class SearchResult(NamedTuple):
     trials: list[Trial]  # The default first.
     winner: Trial
     finished: bool  # Whether the search ended before its time did.
@@ -43,7 +43,7 @@ def autotune(
     backend: str,
     deadline: float,
     report: Callable[[Trial], None] = lambda trial: None,
-) -> Outcome:
+) -> SearchResult:
     """Varies one setting at a time from the best so far, until none helps or `time.monotonic()` nears `deadline`."""
     started = time.monotonic()
     build = kernel_maker(game, n, backend)
@@ -70,11 +70,11 @@ def autotune(
         report(trial)
         slowest = max(slowest, time.monotonic() - started)
     path = tunings.save(default, n, device, best.tuning, best.speedup or 1)
-    return Outcome(list(trials.values()), best, not untried, path)
+    return SearchResult(list(trials.values()), best, not untried, path)
 
 
 class _Contender:
-    def __init__(self, kernel: Kernel, n: int, device: torch.device, baseline: "_Contender | None") -> None:
+    def __init__(self, kernel: EnvKernel, n: int, device: torch.device, baseline: "_Contender | None") -> None:
         """Checks the kernel against the torch rules, and then at full size against the default."""
         ensure_checked(kernel, device)
         self.tuning = kernel.tuning

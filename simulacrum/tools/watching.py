@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.backends.torch import EagerBackend
-from simulacrum.players.action_guide import RulesGuide
+from simulacrum.backends.torch import TorchBackend
+from simulacrum.players.action_guide import RulesActionGuide
 from simulacrum.rules.canvas import Canvas
 from simulacrum.rules.game import CPU, Game
 from simulacrum.runtime.env import Env
@@ -62,10 +62,12 @@ def frames(
 def final_picture(env: Env, state: dict[str, Tensor], actions: Tensor) -> Canvas:
     """A step has already reset its finished rows, so the last position is played again on the torch rules."""
     game: Any = env.interface
-    rules, canvas = EagerBackend(game, 1, CPU), Canvas()
+    rules, canvas = TorchBackend(game, 1, CPU), Canvas()
     rules.write({name: state[name] for name in (*game.fields, *game.shared)})
     rules.runner.play(actions.to(game.actions.dtype))
-    RulesGuide(game, 1, CPU).paint(canvas, {name: x[0].numpy()[()] for name, x in rules.runner.state().items()}, 0)
+    RulesActionGuide(game, 1, CPU).paint(
+        canvas, {name: x[0].numpy()[()] for name, x in rules.runner.state().items()}, 0
+    )
     return canvas
 
 

@@ -46,13 +46,13 @@ def known_actions():
 
 def triton_env(n, tuning, generated=False):
     from simulacrum.backends import triton
-    from simulacrum.kernels.gpu.definition import Tuning
+    from simulacrum.kernels.gpu.definition import GpuTuning
 
     game = describe("forager")
     if generated:
-        kernel = triton.generated_kernel(Fusion(game), n, {}, Tuning(*tuning))
+        kernel = triton.generated_kernel(Fusion(game), n, {}, GpuTuning(*tuning))
     else:
-        kernel = triton.hand_written_kernel(game, n, Tuning(*tuning))
+        kernel = triton.hand_written_kernel(game, n, GpuTuning(*tuning))
     device = simulacrum.runtime.factory.resolve_device(DEVICE_OF["triton"])
     return simulacrum.Env(FusedBackend(kernel, n, device, None), 0, None)
 

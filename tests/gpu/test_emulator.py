@@ -10,7 +10,7 @@ import torch
 import simulacrum
 from simulacrum.backends.fused import FusedBackend, Fusion
 from simulacrum.kernels.gpu import ops
-from simulacrum.kernels.gpu.definition import Tuning
+from simulacrum.kernels.gpu.definition import GpuTuning
 from simulacrum.runtime.factory import describe
 from simulacrum.support import cuda_graphs
 
@@ -171,7 +171,7 @@ class TestPlantedFaults:
         whole_block = "store_column(REWARD_1, "
         with caught("out of bounds in global memory: st.global"):
             self.step_with_edit(
-                monkeypatch, "mountain_car", Tuning(32, 1, 32, 1), whole_block, "tl.store(REWARD_1 + i, 0.0)  #"
+                monkeypatch, "mountain_car", GpuTuning(32, 1, 32, 1), whole_block, "tl.store(REWARD_1 + i, 0.0)  #"
             )
 
     @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_a_graph_outlives_the_builds_of_its_lane_kernels():
     legal.first(mask, out=out)
     replay = timing.captured(lambda: legal.first(mask, out=out), mask.device)
     for kernel in vars(simulacrum.kernels.library.legal).values():
-        if isinstance(kernel, lanes.Kernel):
+        if isinstance(kernel, lanes.LaneKernel):
             kernel._builds.clear()
     gc.collect()
     out.zero_()

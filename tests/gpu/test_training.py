@@ -11,7 +11,7 @@ import torch.distributed as dist
 import simulacrum
 from simulacrum.learn import dqn, ppo
 from simulacrum.learn.config import DQNConfig, PPOConfig
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 
 from ..helpers import REAL_GPU, WITH_GPU, assert_same, large, no_host_waits, run_python, sized
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 def small_ppo(name, world=None, device="cuda"):
     env = simulacrum.make(name, sized(1000, 8), device=device)
-    world = world or World(env.device)
+    world = world or ProcessGroup(env.device)
     config = PPOConfig(num_envs=env.num_envs * world.size, horizon=sized(8, 2), epochs=1, minibatches=2, hidden=8)
     learner = ppo.PPO(env, config.filled({}), world)
     learner.start()
@@ -68,7 +68,7 @@ def test_collectives_stay_outside_graphs_where_the_watchdog_times_them(monkeypat
 
     captured_collectives = []
     monkeypatch.setattr(dist, "all_reduce", all_reduce)
-    captured, uncaptured = (small_ppo("pendulum", World(torch.device("cuda", 0), size=2)) for _ in range(2))
+    captured, uncaptured = (small_ppo("pendulum", ProcessGroup(torch.device("cuda", 0), size=2)) for _ in range(2))
     uncaptured.update.capturable = False
     for _ in range(3):
         counts = []

@@ -10,7 +10,7 @@ from simulacrum.kernels import cpu
 from simulacrum.kernels.library import policy, returns, training
 from simulacrum.learn import ppo
 from simulacrum.learn.calls import run
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.engines import Autograd, Native
 from simulacrum.learn.networks import MLP
 from simulacrum.learn.optimizer import Adam
@@ -20,10 +20,10 @@ from ..helpers import assert_same
 
 N = 37
 LAYOUTS = {
-    "one choice": policy.Layout((3,)),
-    "many choices": policy.Layout((11, *[2] * 9, 3)),
-    "reals": policy.Layout(reals=2),
-    "mixed": policy.Layout((4,), 4),
+    "one choice": policy.ActionHead((3,)),
+    "many choices": policy.ActionHead((11, *[2] * 9, 3)),
+    "reals": policy.ActionHead(reals=2),
+    "mixed": policy.ActionHead((4,), 4),
 }
 
 
@@ -154,7 +154,7 @@ def test_shuffle_is_a_permutation(steps, rows, lanes_on):
 def test_adam_equals_torch(lanes_on):
     ours, theirs = (MLP((3, 5, 2), 1.0, torch.Generator().manual_seed(0)).to(lanes_on) for _ in range(2))
     adam, stock = Adam([ours], 0.1, 5), torch.optim.Adam(theirs.parameters(), 0.1, eps=1e-5)
-    step = adam.stepper([4], 0.5, World(lanes_on))
+    step = adam.stepper([4], 0.5, ProcessGroup(lanes_on))
     for update, size in enumerate((3, 0.01, 1)):
         adam.gradient.copy_(size * torch.randn(len(adam.gradient)))
         for parameter, part in zip(
@@ -177,7 +177,7 @@ def test_scaler_keeps_each_env_apart(lanes_on):
     scaler = Scaler(2, 3).to(lanes_on)
     run(
         scaler.observer(
-            list(x.to(lanes_on).split([2, 1], 1)), envs.to(lanes_on), 4, envs[:1].to(lanes_on), World(lanes_on)
+            list(x.to(lanes_on).split([2, 1], 1)), envs.to(lanes_on), 4, envs[:1].to(lanes_on), ProcessGroup(lanes_on)
         )
     )
     for env in range(2):

@@ -9,7 +9,7 @@ from examples import ppo as example
 from simulacrum import rng
 from simulacrum.learn import ppo
 from simulacrum.learn.config import PPOConfig
-from simulacrum.learn.distributed import World
+from simulacrum.learn.distributed import ProcessGroup
 
 from ..helpers import assert_same, make, random_actions
 
@@ -141,7 +141,7 @@ class Forever(Match):
 @pytest.mark.parametrize(("kind", "value"), [("is cut", 2.0), ("ends", (15 / 8 + 7 / 4 + 3 / 2 + 1) / 4)])
 def test_a_truncation_is_worth_its_final_observation_and_a_termination_nothing(kind, value):
     config = quick(scale_rewards=False, gae_lambda=1.0, steps=60_000).filled({})
-    learner = ppo.PPO(simulacrum.make(Forever, 128, kind=kind), config, World(CPU))
+    learner = ppo.PPO(simulacrum.make(Forever, 128, kind=kind), config, ProcessGroup(CPU))
     learner.start()
     for _ in range(learner.rounds):
         learner.advance()
@@ -151,7 +151,7 @@ def test_a_truncation_is_worth_its_final_observation_and_a_termination_nothing(k
 @pytest.mark.parametrize("name", ["pendulum", "leduc", "bucket_brigade"])
 def test_shards_equal_the_whole(name):
     def first_rollout(rank, size):
-        world, config = World(CPU, rank, size), quick(num_envs=21, horizon=5, minibatches=1).filled({})
+        world, config = ProcessGroup(CPU, rank, size), quick(num_envs=21, horizon=5, minibatches=1).filled({})
         rows = world.share(21)
         learner = ppo.PPO(simulacrum.make(name, len(rows), first_row=rows.start, backend="torch"), config, world)
         learner.rollout.start(*learner.env.reset(seed=0))

@@ -67,7 +67,7 @@ def test_a_winner_applies_to_its_kernel_and_batch_class_only():
     "tuning", [(8, 2, 64, 2, 1), (16, 16, 256, 2, 2), (64, 4, 64, 1, 3), (64, 16, 16384, 2, 0)], ids=str
 )
 def test_every_kind_of_cpu_shape_gives_the_same_bits(tuning):
-    kernel = kernel_maker(describe("forager", max_steps=3), 333, "simd")({}, cpu.Tuning(*tuning))
+    kernel = kernel_maker(describe("forager", max_steps=3), 333, "simd")({}, cpu.CpuTuning(*tuning))
     env, eager = (
         simulacrum.Env(FusedBackend(kernel, 333, CPU, None), 0, None),
         simulacrum.make("forager", 333, backend="torch", max_steps=3),

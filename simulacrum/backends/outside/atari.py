@@ -8,7 +8,7 @@ import torch
 
 from simulacrum.backends.outside.base import check_parameters
 from simulacrum.backends.outside.vector import VectorBackend, VectorGuide
-from simulacrum.players.action_guide import Guide
+from simulacrum.players.action_guide import ActionGuide
 from simulacrum.support.arguments import flag, real_number, whole_number
 from simulacrum.support.extras import optional
 
@@ -33,7 +33,7 @@ def build(n: int, device: torch.device, max_steps: int | None, game: Any = "pong
 class AtariBackend(VectorBackend):
     name = "ale"
 
-    def guide(self) -> Guide:
+    def guide(self) -> ActionGuide:
         return AtariGuide(self)
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.backends.base import Backend
-from simulacrum.contract.interface import Interface, Spec
+from simulacrum.contract.interface import Interface, TensorSpec
 
-FLAG = Spec((), torch.bool)
+FLAG = TensorSpec((), torch.bool)
 
 
-class Outcome(NamedTuple):
+class EngineStep(NamedTuple):
     """One step of an engine. The arrays need only last until its next call."""
 
     reward: np.ndarray
@@ -46,7 +46,7 @@ class OutsideBackend(Backend):
         """Start new episodes where bool[N] `rows` is true, as it is somewhere."""
 
     @abstractmethod
-    def _advance(self, actions: np.ndarray) -> Outcome:
+    def _advance(self, actions: np.ndarray) -> EngineStep:
         """Play good actions. The array may be the caller's own memory."""
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
-from simulacrum.contract.interface import Spec
+from simulacrum.contract.interface import TensorSpec
 
 Path = tuple[str | int, ...]
 
 
-class Layout:
+class ObservationParts:
     """A Dict or Tuple becomes one flat Dict, whose keys are paths such as "arm.0"."""
 
     def __init__(self, space: Space) -> None:
@@ -72,5 +72,5 @@ def _leaves(space: Space, path: Path) -> Iterator[tuple[Path, Space]]:
         )
 
 
-def _spec(space: Space) -> Spec:
-    return Spec(tuple(space.shape or ()), torch.from_numpy(np.empty(0, space.dtype)).dtype)
+def _spec(space: Space) -> TensorSpec:
+    return TensorSpec(tuple(space.shape or ()), torch.from_numpy(np.empty(0, space.dtype)).dtype)

@@ -10,11 +10,11 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from simulacrum.backends.outside.base import FLAG, Outcome, OutsideBackend, check_parameters
-from simulacrum.backends.outside.observations import Layout
+from simulacrum.backends.outside.base import FLAG, EngineStep, OutsideBackend, check_parameters
+from simulacrum.backends.outside.observations import ObservationParts
 from simulacrum.contract.actions import ActionSpec
-from simulacrum.contract.interface import Interface, Spec
-from simulacrum.players.action_guide import Guide
+from simulacrum.contract.interface import Interface, TensorSpec
+from simulacrum.players.action_guide import ActionGuide
 
 ALE = "ale_py.vector_env:AtariVectorEnv"
 
@@ -64,7 +64,7 @@ class VectorBackend(OutsideBackend):
         self.env, self._owned, self._ale = env, owned, _is_ale(core)
         if self._ale and core.batch_size != n:
             raise ValueError(f"every step needs all {n} rows, but the vector env has batch_size={core.batch_size}")
-        self._layout, self._mode = Layout(env.single_observation_space), _autoreset_mode(env)
+        self._layout, self._mode = ObservationParts(env.single_observation_space), _autoreset_mode(env)
         self._action_dtype = env.single_action_space.dtype
         self._seeds_by_row = self._ale or isinstance(core, SyncVectorEnv | AsyncVectorEnv)
 
@@ -84,7 +84,7 @@ class VectorBackend(OutsideBackend):
         game.actions, game.max_steps = ActionSpec.of(env.single_action_space), max_steps
         game.observation_space, game.observation = self._layout.space, self._layout.specs
         game.extras = ["valid"] if self._lagging else []
-        game.transition = [Spec((), torch.float32), FLAG, FLAG, *[FLAG] * len(game.extras)]
+        game.transition = [TensorSpec((), torch.float32), FLAG, FLAG, *[FLAG] * len(game.extras)]
         super().__init__(game, n, device)
 
     def check_reset(self, seeds: Tensor | None, mask: Tensor | None) -> None:
@@ -96,7 +96,7 @@ class VectorBackend(OutsideBackend):
         if seeds is not None and not self._seeds_by_row:
             raise ValueError(f"{self.env} takes one seed for all its rows, so a reset takes a seed or a mask, not both")
 
-    def guide(self) -> Guide:
+    def guide(self) -> ActionGuide:
         return VectorGuide(self)
 
     def close(self) -> None:
@@ -116,7 +116,7 @@ class VectorBackend(OutsideBackend):
         if kept and any(old.tobytes() != new[~rows].tobytes() for old, new in zip(kept, self.latest, strict=True)):
             raise RuntimeError(f"{self.env} changed rows outside options['reset_mask'], so it needs auto-reset on")
 
-    def _advance(self, actions: np.ndarray) -> Outcome:
+    def _advance(self, actions: np.ndarray) -> EngineStep:
         obs, reward, terminated, truncated, info = self.env.step(actions.astype(self._action_dtype))
         terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
         final_obs = self.latest = self._layout.split(obs)
@@ -129,7 +129,7 @@ class VectorBackend(OutsideBackend):
         if self._lagging:
             valid = ended | ~self._due
             reward, extras, self._due = np.where(valid, reward, 0), [valid], ended.copy()
-        return Outcome(np.asarray(reward), terminated, truncated, extras, final_obs)
+        return EngineStep(np.asarray(reward), terminated, truncated, extras, final_obs)
 
     def _engine_seed(self, rows: np.ndarray) -> Any:
         seeds = np.array([key >> 33 for key in self._keys(rows)])  # 31 bits, since many engines keep a seed in a C int.
@@ -145,7 +145,7 @@ class VectorBackend(OutsideBackend):
         return f"{self.env} is not known to allow that, as a bare SyncVectorEnv does"
 
 
-class VectorGuide(Guide):
+class VectorGuide(ActionGuide):
     def __init__(self, backend: VectorBackend) -> None:
         super().__init__(backend.game, backend.n, backend.device)
         self.backend = backend

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from simulacrum.backends.outside.base import FLAG, Outcome, OutsideBackend, check_parameters
+from simulacrum.backends.outside.base import FLAG, EngineStep, OutsideBackend, check_parameters
 from simulacrum.backends.outside.weiss_guide import OWN_DECK, OWN_STOCK, UNKNOWN, WeissGuide
 from simulacrum.contract.actions import ActionSpec
-from simulacrum.contract.interface import Interface, Spec
-from simulacrum.players.action_guide import Guide
+from simulacrum.contract.interface import Interface, TensorSpec
+from simulacrum.players.action_guide import ActionGuide
 from simulacrum.support.arguments import flag, whole_number
 from simulacrum.support.extras import optional
 
@@ -19,7 +19,7 @@ ENGINE_OPTIONS = ("deck", "opponent_deck", "rules_profile", "card_pool", "curric
 DEFAULT_MAX_STEPS = 2000  # The engine's own default.
 TICKS_PER_STEP = 50  # Likewise. A move takes about three, so the limit only catches rules that loop.
 ROWS_PER_THREAD = 64  # A row's step takes microseconds, so fewer would not repay waking a thread.
-SEAT = Spec((), torch.int64)
+SEAT = TensorSpec((), torch.int64)
 
 
 def build(n: int, device: torch.device, max_steps: int | None, **params: Any) -> "WeissBackend":
@@ -33,10 +33,10 @@ def build(n: int, device: torch.device, max_steps: int | None, **params: Any) ->
     game = Interface("weiss", params)
     game.max_steps = max_steps or DEFAULT_MAX_STEPS
     game.actions = ActionSpec.of(spaces.Discrete(engine.ACTION_SPACE_SIZE))
-    game.observation = {None: Spec((engine.OBS_LEN,), torch.int32)}
+    game.observation = {None: TensorSpec((engine.OBS_LEN,), torch.int32)}
     game.observation_space = game.observation[None].widest_box()
-    game.situation = {"legal_mask": Spec((engine.ACTION_SPACE_SIZE,), torch.bool), "player": SEAT}
-    game.extras, game.transition = ["final_player"], [Spec((2,), torch.float32), FLAG, FLAG, SEAT]
+    game.situation = {"legal_mask": TensorSpec((engine.ACTION_SPACE_SIZE,), torch.bool), "player": SEAT}
+    game.extras, game.transition = ["final_player"], [TensorSpec((2,), torch.float32), FLAG, FLAG, SEAT]
     return WeissBackend(game, n, device, engine, _pool(engine, n, threads, game.max_steps, options), see_own_deck)
 
 
@@ -70,14 +70,14 @@ class WeissBackend(OutsideBackend):
         self.engine, self.pool, self.see_own_deck = engine, pool, see_own_deck
         self._out = engine.BatchOutMinimal(n)
 
-    def guide(self) -> Guide:
+    def guide(self) -> ActionGuide:
         return WeissGuide(self)
 
     def _start(self, rows: np.ndarray) -> None:
         self.pool.reset_indices_with_episode_seeds_into(np.flatnonzero(rows).tolist(), self._keys(rows), self._out)
         self._look(False)
 
-    def _advance(self, actions: np.ndarray) -> Outcome:
+    def _advance(self, actions: np.ndarray) -> EngineStep:
         out, mover = self._out, self.latest[2].copy()
         self.pool.step_into(actions.astype(np.uint32), out)
         ended = out.terminated | out.truncated
@@ -87,7 +87,7 @@ class WeissBackend(OutsideBackend):
             reward[row, mover[row]] += out.rewards[row]
             reward[row, 1 - mover[row]] -= out.rewards[row]
         # Nobody is to move in a finished game, and the engine then keeps the last mover's view.
-        return Outcome(reward, out.terminated, out.truncated, [np.where(ended, mover, out.actor)], [out.obs])
+        return EngineStep(reward, out.terminated, out.truncated, [np.where(ended, mover, out.actor)], [out.obs])
 
     def _look(self, ended: Any) -> None:
         """Take the view from the engine's output, once that is known to be sound."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.players.action_guide import Guide
+from simulacrum.players.action_guide import ActionGuide
 
 if TYPE_CHECKING:
     from simulacrum.backends.outside.weiss import WeissBackend
@@ -28,7 +28,7 @@ CARD_TYPES = ("character", "event", "climax")
 COLOURS = ("yellow", "green", "red", "blue", "colorless")
 
 
-class WeissGuide(Guide):
+class WeissGuide(ActionGuide):
     def __init__(self, backend: "WeissBackend") -> None:
         super().__init__(backend.game, backend.n, backend.device)
         self.backend, self.engine, self.pool = backend, backend.engine, backend.pool

@@ -12,10 +12,10 @@ from simulacrum.fuser.ir.nodes import (
     INT64,
     LOOPS,
     NUMPY_TYPES,
+    ConstantTable,
     Interval,
     Kind,
     Node,
-    Table,
     is_float,
     walk,
 )
@@ -65,7 +65,7 @@ class Builder:
         return self._nodes[key]
 
     def lookup(self, values: np.ndarray, index: Node, kind: Kind) -> Node:
-        return self("lookup", index, kind=kind, attr=Table(values.astype(NUMPY_TYPES[kind], copy=False)))
+        return self("lookup", index, kind=kind, attr=ConstantTable(values.astype(NUMPY_TYPES[kind], copy=False)))
 
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
         self.origin = node.origin

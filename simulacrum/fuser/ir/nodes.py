@@ -9,7 +9,7 @@ kernel really uses follows from each node's interval.
 | state, action | one element: `attr` is a `Cell`, or a position in the action |
 | chosen, good | whether `reset`'s mask has this row; whether its action is valid |
 | cell | the counter of a loop over `attr` elements of a large tensor |
-| read, shared, lookup | element `args[0]` of a large field, of a shared tunable, or of a constant `Table` |
+| read, shared, lookup | element `args[0]` of a large field, of a shared tunable, or of a constant `ConstantTable` |
 | reduce | folds `args[0]` over its loop; `attr` is the operation and the count |
 | temp | an array of `args[0]` over its loop; `attr` is "add" for a running sum or else None, and the count |
 | element | element `args[0]` of the temp `args[1]` |
@@ -69,7 +69,7 @@ class Cell(NamedTuple):
     position: int
 
 
-class Table:
+class ConstantTable:
     """Constant values, equal to any other table with the same bits."""
 
     def __init__(self, values: np.ndarray) -> None:
@@ -83,7 +83,7 @@ class Table:
         return hash(self.digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Table) and self.digest == other.digest
+        return isinstance(other, ConstantTable) and self.digest == other.digest
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -20,7 +20,7 @@ class Word(NamedTuple):
     plane: int
 
 
-class Slot(NamedTuple):
+class BitField(NamedTuple):
     word: Word
     shift: int
     bits: int
@@ -32,21 +32,21 @@ class Bank(NamedTuple):
     planes: int
 
 
-class Array(NamedTuple):
+class MemoryArray(NamedTuple):
     name: str
     dtype: torch.dtype
     size: int
 
 
 @dataclass
-class Layout:
+class StateLayout:
     """Names of banks and arrays are ours, never the user's, since they go into generated source."""
 
     lanes: int
     banks: dict[str, Bank] = field(default_factory=dict)
-    slots: dict[Cell, Slot] = field(default_factory=dict)
-    arrays: dict[str, Array] = field(default_factory=dict)  # Large fields, by field.
-    shared: dict[str, Array] = field(default_factory=dict)  # Shared tunables, by name.
+    slots: dict[Cell, BitField] = field(default_factory=dict)
+    arrays: dict[str, MemoryArray] = field(default_factory=dict)  # Large fields, by field.
+    shared: dict[str, MemoryArray] = field(default_factory=dict)  # Shared tunables, by name.
     limits: dict[Cell, Interval] = field(default_factory=dict)  # What the kernel assumes of each integer.
     traffic: int = 0  # Bytes of one row that a step reads, plus those that it writes.
 
@@ -71,7 +71,7 @@ class Layout:
             if word is None:
                 word = self.new_word(prefix, max(word_bits, machine_bits(bits)))
                 free[word] = self.banks[word.bank].bits
-            self.slots[cell] = Slot(word, self.banks[word.bank].bits - free[word], bits, signed)
+            self.slots[cell] = BitField(word, self.banks[word.bank].bits - free[word], bits, signed)
             free[word] = free[word] - bits if bits < word_bits else 0
 
     def words_of(self, cells: Iterable[Cell]) -> dict[Word, list[Cell]]:

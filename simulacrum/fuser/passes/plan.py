@@ -12,12 +12,12 @@ from simulacrum.fuser.ir.nodes import (
     KINDS,
     MAX_SCALAR_FIELD,
     Cell,
+    ConstantTable,
     Interval,
     Kind,
     Node,
     Program,
     Routine,
-    Table,
     cost,
     is_float,
     machine_bits,
@@ -25,7 +25,7 @@ from simulacrum.fuser.ir.nodes import (
     walk,
 )
 from simulacrum.fuser.passes import ranges
-from simulacrum.fuser.passes.layout import Array, Layout, narrowest_dtype
+from simulacrum.fuser.passes.layout import MemoryArray, StateLayout, narrowest_dtype
 from simulacrum.fuser.passes.rewrites import Rewrite
 from simulacrum.rules.game import Game
 
@@ -65,13 +65,13 @@ class Pass:
 @dataclass(frozen=True)
 class Plan:
     game: Game
-    layout: Layout
+    layout: StateLayout
     # Each runs over all rows: "step", "reset" (observes, and picks the masked rows), and, if anything is
     # hoisted, "refresh" (computes that again after state was loaded). "check" picks the rows with an illegal action.
     sweeps: dict[str, Pass]
     restart: Pass
-    tables: dict[Table, Array]
-    temps: dict[Node, Array]
+    tables: dict[ConstantTable, MemoryArray]
+    temps: dict[Node, MemoryArray]
     faults: list[Exception]
 
     @property
@@ -91,7 +91,7 @@ class Plan:
             array.name: torch.tensor(table.values, device="cpu").to(array.dtype) for table, array in self.tables.items()
         }
 
-    def array_of(self, node: Node) -> Array:
+    def array_of(self, node: Node) -> MemoryArray:
         if node.op in ("temp", "element"):
             return self.temps[node if node.op == "temp" else node.args[1]]
         if node.op == "lookup":
@@ -147,15 +147,15 @@ def make_plan(game: Game, program: Program, build: Builder, target: Target, at_l
     cells |= {cell: (node.kind, hull(node.interval, (0, 0))) for cell, node in hoisted.items()}
     layout = _lay_out(game, cells, passes["step"], target.word_bits)
     layout.limits = live
-    tables: dict[Table, Array] = {}
-    temps: dict[Node, Array] = {}
+    tables: dict[ConstantTable, MemoryArray] = {}
+    temps: dict[Node, MemoryArray] = {}
     for node in walk(root for sweep in passes.values() for root in sweep.roots()):
         if node.op == "lookup" and node.attr not in tables:
             values = node.attr.values
             interval = (0, 0) if is_float(node.kind) else (int(values.min()), int(values.max()))
-            tables[node.attr] = Array(f"table{len(tables)}", narrowest_dtype(node.kind, interval), len(values))
+            tables[node.attr] = MemoryArray(f"table{len(tables)}", narrowest_dtype(node.kind, interval), len(values))
         elif node.op == "temp":
-            temps[node] = Array(f"temp{len(temps)}", narrowest_dtype(node.kind, node.interval), node.attr[1])
+            temps[node] = MemoryArray(f"temp{len(temps)}", narrowest_dtype(node.kind, node.interval), node.attr[1])
     restart = passes.pop("restart")
     return Plan(game, layout, passes, restart, tables, temps, program.faults)
 
@@ -218,9 +218,9 @@ def _is_key(node: Node) -> bool:
     return any((arg.op, arg.attr) == ("state", Cell("episodes", 0)) for arg in node.args[0].args)
 
 
-def _lay_out(game: Game, cells: Mapping[Cell, tuple[Kind, Interval]], step: Pass, word_bits: int) -> Layout:
+def _lay_out(game: Game, cells: Mapping[Cell, tuple[Kind, Interval]], step: Pass, word_bits: int) -> StateLayout:
     """Cells that are hoisted, or that a step writes, only reads or never touches, do not share words."""
-    layout = Layout(lanes=0)
+    layout = StateLayout(lanes=0)
     written = step.update.changed()
     read = {node.attr for node in walk(step.roots()) if node.op == "state"}
     scalars = {cell: value for cell, value in cells.items() if cell.position >= 0}
@@ -230,11 +230,11 @@ def _lay_out(game: Game, cells: Mapping[Cell, tuple[Kind, Interval]], step: Pass
         layout.pack(bank, unplaced, word_bits)
     for field, spec in game.fields.items():
         if spec.size > MAX_SCALAR_FIELD:
-            layout.arrays[field] = Array(
+            layout.arrays[field] = MemoryArray(
                 f"array{len(layout.arrays)}", narrowest_dtype(*cells[Cell(field, -1)]), spec.size
             )
     for name, tensor in game.shared.items():
-        layout.shared[name] = Array(f"shared{len(layout.shared)}", tensor.dtype, tensor.numel())
+        layout.shared[name] = MemoryArray(f"shared{len(layout.shared)}", tensor.dtype, tensor.numel())
 
     words = [word for cells in (read, written) for word in layout.words_of(cells)]
     layout.traffic = sum(layout.banks[word.bank].bits // 8 for word in words)

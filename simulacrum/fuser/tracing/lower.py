@@ -23,7 +23,7 @@ from simulacrum.fuser.ir.nodes import (
     guard_elements,
     walk,
 )
-from simulacrum.fuser.tracing.tape import MAX_OPERATIONS, Entry, Tape, too_large
+from simulacrum.fuser.tracing.tape import MAX_OPERATIONS, Tape, TapeEntry, too_large
 from simulacrum.rules.game import Game
 
 MIN_LOOP = 32
@@ -111,7 +111,7 @@ class Lowering:
             self._pulled[key] = self._pull(ids, index)
         return self._pulled[key]
 
-    def _scalar(self, entry: Entry, at: int) -> Node:
+    def _scalar(self, entry: TapeEntry, at: int) -> Node:
         build = self.build
         if entry.op == "hidden":
             raise self.hidden(entry.attr)
@@ -140,7 +140,7 @@ class Lowering:
         row, column = entry.source[entry.operands[0][at]], self.scalar(int(entry.operands[1][at]))
         return build.lookup(row, column, entry.kind) if entry.op == "lookup" else self.pull(row, column)
 
-    def _apply(self, entry: Entry, value_of: Callable[[np.ndarray], Node]) -> Node:
+    def _apply(self, entry: TapeEntry, value_of: Callable[[np.ndarray], Node]) -> Node:
         first = value_of(entry.operands[0])
         if entry.op == "select" and first.is_const:  # The other side may be something that a reset discards.
             return value_of(entry.operands[1 if first.attr else 2])
@@ -148,7 +148,7 @@ class Lowering:
         self.build.origin = entry.origin
         return self.build(entry.op, *args, kind=entry.kind, attr=entry.attr)
 
-    def _load(self, entry: Entry, index: Node) -> Node:
+    def _load(self, entry: TapeEntry, index: Node) -> Node:
         if entry.op == "shared":
             return self.build.input(
                 "shared", entry.kind, entry.attr, dtype_interval(self.game.shared[entry.attr].dtype), index
@@ -204,7 +204,7 @@ class Lowering:
     def _element(self, temp: Node, index: Node) -> Node:
         return temp if temp.is_const else self.build("element", index, temp, kind=temp.kind)
 
-    def _worth_keeping(self, entry: Entry, index: Node) -> Node | None:
+    def _worth_keeping(self, entry: TapeEntry, index: Node) -> Node | None:
         if entry.size <= MAX_SCALAR_FIELD:
             return None
         try:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from simulacrum.errors import RowsInteract, TooLarge
-from simulacrum.fuser.ir.nodes import COMPARISONS, MAX_SCALAR_FIELD, NUMPY_TYPES, Kind, Table, is_float
+from simulacrum.fuser.ir.nodes import COMPARISONS, MAX_SCALAR_FIELD, NUMPY_TYPES, ConstantTable, Kind, is_float
 from simulacrum.fuser.tracing.origins import current_line, refusal
 
 TAGS = 32  # Tag 0 belongs to no row; row r has tag r + 1.
@@ -23,12 +23,12 @@ TOO_LARGE = "Keep large fields whole and index them, and avoid Python loops over
 
 
 @dataclass(eq=False)
-class Entry:
+class TapeEntry:
     """`op` is an IR operation applied elementwise to `operands`, or one of:
 
-    | const, state, action, shared | the elements of `attr`: a `Table`, or the thing with that name |
+    | const, state, action, shared | the elements of `attr`: a `ConstantTable`, or the thing with that name |
     | hidden | something left over from an earlier call, which `attr` names |
-    | lookup, gather | `source[operands[0], the value of operands[1]]`, from a `Table` or from ids |
+    | lookup, gather | `source[operands[0], the value of operands[1]]`, from a `ConstantTable` or from ids |
     | reduce | each row of `source`, folded with the operation `attr` |
     | scan | the running sums of each row of `source` |
     """
@@ -64,17 +64,17 @@ def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 class Tape:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[TapeEntry] = []
         self.starts: list[int] = []
-        self._interned: dict[tuple[Any, ...], Entry] = {}
+        self._interned: dict[tuple[Any, ...], TapeEntry] = {}
         self._end = 1  # Id 0 is left free, for padding.
         # Where rows were first rearranged. Any mixing found later began there.
         self.suspect = ""
 
-    def entry_of(self, element: int) -> Entry:
+    def entry_of(self, element: int) -> TapeEntry:
         return self.entries[bisect_right(self.starts, element) - 1]
 
-    def record(self, entry: Entry) -> int:
+    def record(self, entry: TapeEntry) -> int:
         """The id of the entry's first element."""
         arrays = (*entry.operands, *(() if entry.source is None else (entry.source,)))
         key = (entry.op, entry.kind, entry.size, entry.attr, *(array.tobytes() for array in arrays))
@@ -90,7 +90,7 @@ class Tape:
 
     def input(self, op: str, kind: Kind, name: Any, shape: Sequence[int], rows: int | None) -> "Cells":
         size = int(np.prod(shape))
-        handles = (self.record(Entry(op, kind, size, name)) + np.arange(size).reshape(shape)) * TAGS
+        handles = (self.record(TapeEntry(op, kind, size, name)) + np.arange(size).reshape(shape)) * TAGS
         if rows is not None:
             handles = handles + np.arange(1, rows + 1).reshape(-1, *[1] * len(shape))
         return Cells(self, np.asarray(handles), kind)
@@ -99,10 +99,10 @@ class Tape:
         with np.errstate(over="ignore"):
             values = np.asarray(values).astype(NUMPY_TYPES[kind])
         if values.ndim == 0:
-            start = self.record(Entry("const", kind, 1, Table(values)))
+            start = self.record(TapeEntry("const", kind, 1, ConstantTable(values)))
             return Cells(self, np.asarray(start * TAGS), kind)
         bits, which = np.unique(values.reshape(-1).view(f"u{values.itemsize}"), return_inverse=True)
-        start = self.record(Entry("const", kind, len(bits), Table(bits.view(values.dtype))))
+        start = self.record(TapeEntry("const", kind, len(bits), ConstantTable(bits.view(values.dtype))))
         return Cells(self, ((start + which) * TAGS).reshape(values.shape), kind)
 
     def apply(self, op: str, *operands: Any, kind: Kind | None = None, attr: Any = None) -> "Cells":
@@ -115,7 +115,7 @@ class Tape:
             raise too_large()
         tags = self.common_tags(handles)
         ids, which = distinct(list(handles.reshape(-1, len(cells)).T // TAGS))
-        start = self.record(Entry(op, kind, len(ids[0]), attr, tuple(ids)))
+        start = self.record(TapeEntry(op, kind, len(ids[0]), attr, tuple(ids)))
         return Cells(self, np.asarray((start + which.reshape(tags.shape)) * TAGS + tags), kind)
 
     def fold(self, op: str, terms: "Cells") -> "Cells":
@@ -128,14 +128,14 @@ class Tape:
                 total = self.apply(op, total, terms[..., at])
             return total
         rows, which = distinct_rows(terms.handles.reshape(-1, count) // TAGS)
-        start = self.record(Entry("reduce", terms.kind, len(rows), op, source=rows))
+        start = self.record(TapeEntry("reduce", terms.kind, len(rows), op, source=rows))
         return Cells(self, np.asarray((start + which.reshape(tags.shape)) * TAGS + tags), terms.kind)
 
     def running_sums(self, terms: "Cells") -> "Cells":
         """Of integers, along a long last axis."""
         tags, count = self.common_tags(terms.handles), terms.shape[-1]
         rows, which = distinct_rows(terms.handles.reshape(-1, count) // TAGS)
-        start = self.record(Entry("scan", "int", rows.size, count, source=rows))
+        start = self.record(TapeEntry("scan", "int", rows.size, count, source=rows))
         ids = start + which.reshape(*tags.shape, 1) * count + np.arange(count)
         return Cells(self, ids * TAGS + np.asarray(tags)[..., None], "int")
 
@@ -151,7 +151,7 @@ class Tape:
             tags = picked % TAGS
             matrix, renumbered = distinct_rows(source[used].astype(NUMPY_TYPES[kind]))
         operands, which = distinct([renumbered[rows].reshape(-1), picked.reshape(-1) // TAGS])
-        entry = Entry("gather", kind, len(operands[0]), matrix.shape, tuple(operands), matrix)
+        entry = TapeEntry("gather", kind, len(operands[0]), matrix.shape, tuple(operands), matrix)
         entry.op = "gather" if isinstance(source, Cells) else "lookup"
         return Cells(self, np.asarray((self.record(entry) + which.reshape(tags.shape)) * TAGS + tags), kind)
 

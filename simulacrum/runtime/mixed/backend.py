@@ -11,7 +11,7 @@ from simulacrum import rng
 from simulacrum.backends.base import Backend
 from simulacrum.contract.interface import Interface
 from simulacrum.errors import BadAction
-from simulacrum.players.action_guide import Guide
+from simulacrum.players.action_guide import ActionGuide
 from simulacrum.runtime.mixed.member import Member
 from simulacrum.support import cuda_graphs
 
@@ -126,7 +126,7 @@ class MixedBackend(Backend):
     def state_traffic(self) -> int:
         return sum(member.backend.state_traffic() * member.n for member in self.active) // self.n
 
-    def guide(self) -> Guide:
+    def guide(self) -> ActionGuide:
         return _MixedGuide(self)
 
     def _seat(self, ids: Tensor, backends: Sequence[Backend] = ()) -> None:
@@ -170,7 +170,7 @@ class MixedBackend(Backend):
         )
 
 
-class _MixedGuide(Guide):
+class _MixedGuide(ActionGuide):
     def __init__(self, backend: MixedBackend) -> None:
         super().__init__(backend.game, backend.n, backend.device)
         self.backend = backend

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from simulacrum.contract import state_dict
 from simulacrum.contract.actions import ActionSpec
-from simulacrum.contract.interface import Interface, Spec
+from simulacrum.contract.interface import Interface, TensorSpec
 from simulacrum.contract.snapshot import row_numbers
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.mixed.adapters import Adapter, Sizes
@@ -17,7 +17,7 @@ from simulacrum.runtime.mixed.backend import COMMON, MixedBackend
 from simulacrum.support.arguments import whole_number
 from simulacrum.support.devices import check_room
 
-_NUMBER = Spec((), torch.int64)
+_NUMBER = TensorSpec((), torch.int64)
 
 
 class MixedEnv(Env):
@@ -97,11 +97,11 @@ def _interface(members: Sequence[Env], adapters: Sequence[Adapter]) -> Interface
     sizes, names = adapters[0].sizes, [adapter.name for adapter in adapters]
     settings = {name: state_dict.config_of(member.interface) for name, member in zip(names, members, strict=True)}
     game = Interface("+".join(names), {"sizes": list(sizes), **settings})
-    game.adapters, game.observation = adapters, {None: Spec((sizes.observation,), torch.float32)}
+    game.adapters, game.observation = adapters, {None: TensorSpec((sizes.observation,), torch.float32)}
     game.observation_space = game.observation[None].widest_box()
     game.actions = ActionSpec.of(spaces.Box(-np.inf, np.inf, (sizes.action,)))
-    game.situation = {"legal_mask": Spec((sizes.action,), torch.bool), "env_id": _NUMBER}
-    game.transition = [Spec((), torch.float32), Spec((), torch.bool), Spec((), torch.bool), _NUMBER]
+    game.situation = {"legal_mask": TensorSpec((sizes.action,), torch.bool), "env_id": _NUMBER}
+    game.transition = [TensorSpec((), torch.float32), TensorSpec((), torch.bool), TensorSpec((), torch.bool), _NUMBER]
     game.extras, game.fields = ["final_env_id"], dict.fromkeys((*COMMON, "env_id", "next_env_id"), _NUMBER)
     for name, member in zip(names, members, strict=True):
         game.fields |= {f"{name}.{k}": spec for k, spec in member.interface.fields.items() if k not in COMMON}
