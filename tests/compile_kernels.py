@@ -8,6 +8,7 @@ random programs. It prints one JSON line for each binary. It fails on any inexac
 """
 
 import argparse
+import gc
 import json
 import sys
 import time
@@ -28,6 +29,7 @@ from simulacrum.kernels.lanes.on_triton import TritonProgram
 from simulacrum.learn import dqn, ppo
 from simulacrum.players import fusing
 from simulacrum.runtime.factory import describe
+from simulacrum.support.torch_internals import tree_leaves
 
 from .games import USER_GAMES
 from .games.coins import Coins
@@ -100,23 +102,24 @@ def use_every_lane_kernel():
 
 def lane_sources(work=use_every_lane_kernel):
     """The lane kernels that `work` prepares on the CPU, as a GPU would get them."""
-    prepared, prepare = {}, lanes.LaneKernel.prepare
+    sources, builds, specialised = [], Counter(), lanes.LaneKernel.specialised
 
-    def noting(kernel, *arguments, **constants):
-        layouts = tuple(None if x is None else (x.dtype, x.stride()) for x in arguments)
-        prepared[kernel, layouts, *constants.items()] = kernel, layouts, constants
-        return prepare(kernel, *arguments, **constants)
-
-    with mock.patch.object(lanes.LaneKernel, "prepare", noting):
-        work()
-    builds = Counter()
-    for kernel, layouts, constants in prepared.values():
-        name = kernel.function.__name__
+    def noting(kernel, tensors, constants):
+        result, name = specialised(kernel, tensors, constants), kernel.function.__name__
         builds[name] += 1
         if name not in CPU_ONLY and builds[name] <= (5 if name in VARIED else 1):
-            program = TritonProgram(*kernel.specialised(layouts, constants))
-            tensors = [torch.empty(1, dtype=layout[0]) for layout in layouts if layout]
-            yield Source(name, program.function, (1, *tensors), program.options)
+            program = TritonProgram(*result)
+            examples = [torch.empty(1, dtype=x.dtype) for x in tree_leaves(list(tensors.values())) if x is not None]
+            sources.append(Source(name, program.function, (1, *examples), program.options))
+        return result
+
+    for kernel in gc.get_objects():
+        if type(kernel) is lanes.LaneKernel:
+            kernel._builds.clear()
+    with mock.patch.object(lanes.LaneKernel, "specialised", noting):
+        work()
+    assert sources
+    return sources
 
 
 def inspect(source, capability):

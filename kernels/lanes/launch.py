@@ -1,9 +1,12 @@
 """Builds a lane kernel for its arguments' dtypes and strides, and runs it where they are."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any, NamedTuple, Protocol, cast, get_args
 
 import torch
 from torch import Tensor
@@ -16,10 +19,17 @@ from .language import Array, Lanes
 from .on_torch import TorchLanes
 
 _MAX_BUILDS_KEPT = 256
-_TensorLayout = tuple[torch.dtype, tuple[int, ...]]
+_TensorArgument = Tensor | Sequence[Tensor] | None
 
 _torch_forced = False
 _torch_calls = 0
+
+
+@dataclass(frozen=True)
+class _ArraySpec:
+    name: str
+    dtype: torch.dtype
+    strides: tuple[int, ...]
 
 
 class Specialised(NamedTuple):
@@ -59,41 +69,97 @@ def torch_calls() -> int:
 
 
 class LaneKernel:
-    """`kernel(n, *tensors, **constants)` runs rows 0 to n - 1.
+    """`kernel(n, **arguments)` runs rows 0 to n - 1. Every argument goes by the name of the function's parameter.
 
-    The tensors are on one device, and any but the first may be None. Constants are compiled in.
+    The parameters before the function's `*` are tensors on one device. One annotated `Array | None` may be left out,
+    and one annotated `Sequence[Array]` takes several tensors. Those after the `*` are constants, and are compiled in.
     """
 
     def __init__(self, function: Callable[..., None], lanes: int, block: int, serial: bool) -> None:
         self.function, self.lanes, self.block, self.serial = function, lanes, block, serial
+        _, *parameters = inspect.signature(function).parameters.values()
+        tensors = [parameter for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+        self._tensor_names = [parameter.name for parameter in tensors]
+        self._optional = {parameter.name for parameter in tensors if NoneType in get_args(parameter.annotation)}
         self._builds: dict[Hashable, Build] = {}
 
-    def __call__(self, n: int, *arguments: Tensor | None, **constants: Any) -> None:
-        self.prepare(*arguments, **constants).run(n, *[x for x in arguments if x is not None])
+    def __call__(self, n: int, /, *positional: Any, **arguments: Any) -> None:
+        if positional:
+            self.prepare(*positional, **arguments).run(n, *[x for x in positional if x is not None])
+            return
+        build, tensors = self._build_for(self._tensor_names, arguments)
+        build.run(n, *tensors)
 
-    def bind(self, n: int, *arguments: Tensor | None, **constants: Any) -> Callable[[], object]:
+    def bind(self, n: int, /, *positional: Any, **arguments: Any) -> Callable[[], object]:
         """A call on these very tensors, which costs little more than the kernel itself."""
-        return self.prepare(*arguments, **constants).bind(n, *[x for x in arguments if x is not None])
+        if positional:
+            return self.prepare(*positional, **arguments).bind(n, *[x for x in positional if x is not None])
+        build, tensors = self._build_for(self._tensor_names, arguments)
+        return build.bind(n, *tensors)
+
+    def partial(self, varying: Sequence[str], /, **arguments: Any) -> Callable[..., object]:
+        """Gives `run(n, *tensors)`, for hot paths on which only the tensors named in `varying` change.
+
+        Here those are only examples: each call passes others of the same dtypes and strides, in the order of `varying`,
+        with sequences spread out and None left out. Nothing checks them.
+        """
+        fixed = [name for name in self._tensor_names if name not in varying]
+        fixed_tensors = _flattened(arguments.get(name) for name in fixed)
+        build, _ = self._build_for([*fixed, *varying], arguments)
+        return build.given(*fixed_tensors)
 
     def prepare(self, *arguments: Any, **constants: Any) -> Build:
-        """The build for any tensors with these dtypes and strides. Its calls leave out those that are None."""
         layouts = tuple([None if x is None else (x.dtype, x.stride()) for x in arguments])
         key = _torch_forced, arguments[0].is_cpu, layouts, *constants.items()
         if key not in self._builds:
-            if len(self._builds) >= _MAX_BUILDS_KEPT:
-                del self._builds[next(iter(self._builds))]
-            self._builds[key] = self._build(arguments[0].device, self.specialised(layouts, constants))
+            own = {name: value for name, value in constants.items() if name != "block"}
+
+            def emit(k: Lanes) -> None:
+                self.function(k, *[x and Array(k, f"tensor{at}", *x) for at, x in enumerate(layouts)], **own)
+
+            names = [f"tensor{at}" for at, layout in enumerate(layouts) if layout]
+            self._builds[key] = self._build(
+                arguments[0].device, Specialised(emit, names, constants.get("block", self.block))
+            )
         return self._builds[key]
 
-    def specialised(self, layouts: Sequence[_TensorLayout | None], constants: Mapping[str, Any]) -> Specialised:
-        own_constants = {name: value for name, value in constants.items() if name != "block"}
+    def _build_for(self, order: list[str], arguments: dict[str, Any]) -> tuple[Build, list[Tensor]]:
+        """A build that takes its tensors in this order, and those tensors. It removes them from `arguments`."""
+        given = [arguments.pop(name, None) for name in order]
+        tensors = _flattened(given)
+        layouts = [(x.dtype, x.stride()) if isinstance(x, Tensor) else _layouts_of(x) for x in given]
+        key = _torch_forced, tensors[0].is_cpu, *order, *layouts, *arguments.items()
+        build = self._builds.get(key)
+        if build is None:
+            if len(self._builds) >= _MAX_BUILDS_KEPT:
+                del self._builds[next(iter(self._builds))]
+            kernel = self.specialised(dict(zip(order, given, strict=True)), arguments)
+            build = self._builds[key] = self._build(tensors[0].device, kernel)
+        return build, tensors
+
+    def specialised(self, tensors: Mapping[str, _TensorArgument], constants: Mapping[str, object]) -> Specialised:
+        """It keeps only the tensors' dtypes and strides."""
+        missing = [name for name, given in tensors.items() if given is None and name not in self._optional]
+        if missing:
+            raise TypeError(f"the kernel {self.function.__name__} needs {', '.join(missing)}")
+        names: list[str] = []
+
+        def describe(tensor: Tensor) -> _ArraySpec:
+            names.append(f"tensor{len(names)}")
+            return _ArraySpec(names[-1], tensor.dtype, tensor.stride())
+
+        specs = {name: _mapped(describe, given) for name, given in tensors.items()}
+        own_constants = dict(constants)
+        block = cast(int, own_constants.pop("block", self.block))
 
         def emit(k: Lanes) -> None:
-            arrays = [layout and Array(k, f"tensor{at}", *layout) for at, layout in enumerate(layouts)]
-            self.function(k, *arrays, **own_constants)
+            arrays = {
+                name: _mapped(lambda spec: Array(k, spec.name, spec.dtype, spec.strides), given)
+                for name, given in specs.items()
+            }
+            self.function(k, **arrays, **own_constants)
 
-        names = [f"tensor{at}" for at, layout in enumerate(layouts) if layout]
-        return Specialised(emit, names, constants.get("block", self.block))
+        return Specialised(emit, names, block)
 
     def _build(self, device: torch.device, kernel: Specialised) -> Build:
         if _torch_forced:
@@ -107,6 +173,27 @@ class LaneKernel:
                 obstacle = str(error)
         availability.warn_of_fallback(obstacle)
         return _InTorch(kernel)
+
+
+def _flattened(arguments: Iterable[_TensorArgument]) -> list[Tensor]:
+    tensors = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            tensors.append(argument)
+        elif argument is not None:
+            tensors.extend(argument)
+    return tensors
+
+
+def _layouts_of(tensors: Sequence[Tensor] | None) -> Hashable:
+    return None if tensors is None else tuple([(tensor.dtype, tensor.stride()) for tensor in tensors])
+
+
+def _mapped(change: Callable[[Any], object], argument: object) -> object:
+    """An argument with each of its items changed. It is one item, a list or a tuple of them, or None."""
+    if isinstance(argument, list | tuple):
+        return [change(item) for item in argument]
+    return None if argument is None else change(argument)
 
 
 class _InTorch:

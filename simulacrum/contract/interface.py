@@ -1,5 +1,6 @@
 """The shapes of all that an env takes, holds and returns, whether rules of ours or an outside engine run it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -45,6 +46,25 @@ class TensorSpec(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(['N', *map(str, self.shape)])}]"
 
 
+class OutputPositions(NamedTuple):
+    """Where each result lies in the flat list of a step's outputs. A reset's list is the same up to the end of `view`.
+
+    Kernels and `torch.compile` need a flat list, so this is the only place that knows its order.
+    """
+
+    obs: slice  # One tensor for each part of the observation.
+    situation: slice  # What `info` says about that observation.
+    view: slice  # Both of those.
+    legal_mask: int | None
+    player: int | None
+    reward: int
+    terminated: int
+    truncated: int
+    extras: slice
+    transition: slice  # From the reward to the extras.
+    final_obs: slice
+
+
 class Interface:
     actions: ActionSpec
     observation_space: Space
@@ -71,6 +91,26 @@ class Interface:
     def outputs(self) -> list[TensorSpec]:
         """What a step writes, in the order that backends use: the view, reward, flags, extras, final obs."""
         return [*self.view, *self.transition, *self.observation.values()]
+
+    @functools.cached_property
+    def positions(self) -> OutputPositions:
+        parts = len(self.observation)
+        situation = {name: parts + at for at, name in enumerate(self.situation)}
+        reward = len(self.view)
+        final_obs = reward + len(self.transition)
+        return OutputPositions(
+            obs=slice(0, parts),
+            situation=slice(parts, reward),
+            view=slice(0, reward),
+            legal_mask=situation.get("legal_mask"),
+            player=situation.get("player"),
+            reward=reward,
+            terminated=reward + 1,
+            truncated=reward + 2,
+            extras=slice(reward + 3, final_obs),
+            transition=slice(reward, final_obs),
+            final_obs=slice(final_obs, final_obs + parts),
+        )
 
     @property
     def output_names(self) -> list[str]:

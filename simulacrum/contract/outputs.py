@@ -11,7 +11,9 @@ from torch import Tensor
 
 from simulacrum.contract.interface import Interface, TensorSpec
 
-Observation = Any  # A tensor, or a dict of them if that is what the rules' observe() returns.
+# A tensor, or a dict of them if that is what the rules' observe() returns. Which it is depends on the game, so for
+# callers it is Any: a union would make them narrow it at every use.
+Observation = Any
 
 POOL_DEPTH = 4
 CACHE_LINE = 64
