@@ -10,13 +10,13 @@ Each block of rows has these planes, one word a row in each:
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import triton
 import triton.language as tl
 
 from simulacrum import rng
+from simulacrum.envs.forager import Forager
 from simulacrum.envs.forager import Slot as Draw
 from simulacrum.fuser.ir.nodes import INT64, Cell
 from simulacrum.fuser.passes.layout import BitField, StateLayout
@@ -76,7 +76,8 @@ class Constants:
 
 def define(game: Game, tuning: GpuTuning) -> KernelDefinition | None:
     """None if the settings do not fit this kernel's packing."""
-    rules: Any = game.build(1)
+    rules = game.build(1)
+    assert isinstance(rules, Forager)
     berries, kinds = rules.num_berries, len(rules.gains)
     side_bits, kind_bits = (rules.grid - 1).bit_length(), max(1, (kinds - 1).bit_length())
     last_t = min(rules.step_limit, game.max_steps or rules.step_limit)

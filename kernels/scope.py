@@ -1,11 +1,12 @@
 """What the LLVM and Triton emitters share: walking the IR, choosing machine types, and packing words."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sized
+from typing import NamedTuple
 
 import torch
 
+from simulacrum.contract.interface import Interface
 from simulacrum.fuser.ir.nodes import LOOPS, Cell, Node, Routine, is_float, machine_bits, signed_bits, walk
 from simulacrum.fuser.passes.layout import MemoryArray, Word
 from simulacrum.fuser.passes.plan import Plan
@@ -34,6 +35,15 @@ def stored_type(dtype: torch.dtype) -> str:
     return f"{'f' if dtype.is_floating_point else 'i'}{8 * dtype.itemsize}"
 
 
+def places_of_view_part(game: Interface, part: int, outputs: Sized) -> list[int]:
+    """The outputs that a part of the view is stored to. In a step, the observation is also the final observation."""
+    at = game.positions
+    in_a_step = len(outputs) == len(game.outputs)
+    if in_a_step and part < at.obs.stop:
+        return [part, at.final_obs.start + part]
+    return [part]
+
+
 def loop_inputs(roots: Iterable[Node]) -> list[Node]:
     """The values that a loop over these roots needs from outside it."""
     roots = list(roots)
@@ -53,7 +63,7 @@ class Operations(ABC):
     """A target's arithmetic."""
 
     @abstractmethod
-    def constant(self, number: Any, type: str) -> Value: ...
+    def constant(self, number: float, type: str) -> Value: ...
 
     @abstractmethod
     def apply(self, op: str, *operands: Value) -> Value:
@@ -66,13 +76,15 @@ class Operations(ABC):
     @abstractmethod
     def bitcast(self, value: Value, type: str) -> Value: ...
 
-    def _constant(self, number: Any, type: str) -> Value:
+    def _constant(self, number: float, type: str) -> Value:
+        """An integer wraps around to fit its type."""
         if type[0] == "i" and type != "i1":
             half = 2 ** (int(type[1:]) - 1)
             number = (int(number) + half) % (2 * half) - half
         return self.constant(number, type)
 
     def _with(self, op: str, value: Value, number: int) -> Value:
+        """`op` between a value and an integer constant of its type."""
         return self.apply(op, value, self._constant(number, value.type))
 
 
@@ -107,6 +119,7 @@ class Scope(Operations):
         return self._integer(signed_bits(node.interval))
 
     def value(self, node: Node, type: str | None = None) -> Value:
+        """Emits the node and all that it needs, unless that is done. By default it has the narrowest type that fits."""
         if node.is_const:
             return self._constant(node.attr, type or self.type_of(node))
         if node not in self._values and node.varying != self.in_loop:
@@ -126,6 +139,7 @@ class Scope(Operations):
         return self._words[word]
 
     def packed(self, word: Word, cells: Iterable[Cell], values: Mapping[Cell, Node]) -> Value:
+        """A word of state, from the new values of the cells in it."""
         type = f"i{self.plan.layout.banks[word.bank].bits}"
         result = None
         for cell in cells:

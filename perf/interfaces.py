@@ -77,7 +77,8 @@ def _often_used(call: Call) -> Call:
 
 
 def _with_mask(function: Callable[..., Any], seeded: bool, env: simulacrum.Env) -> Call:
-    return partial(function, env.situation()["legal_mask"], *[torch.arange(env.num_envs)] * seeded)
+    mask = env.situation()["legal_mask"]
+    return partial(function, mask, torch.arange(env.num_envs)) if seeded else partial(function, mask)
 
 
 _STEPPING: dict[str, Any] = {"step": timing.stepper, "step_with_out": partial(timing.stepper, into_buffers=True)}

@@ -1,8 +1,11 @@
-"""Measures the sections of the performance page and writes them again: `python -m perf.report [SECTION ...]`.
+"""Measures the sections of the performance and gates pages, and writes them again:
+
+    python -m perf.report [SECTION ...]
 
 It needs the `rivals` extra and a quiet machine. GPU rows come from `perf/gpu-check.json`, if that exists.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -33,10 +36,22 @@ from .comparisons.envs import forager_rival
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
+GATES_PAGE = PAGE.with_name("gates.md")
 END = "<!-- end -->\n"
 SIZES = [4**power for power in range(11)]
 RIVALS = {"Numba": "numba", "JAX, scan": "jax-scan", "JAX, jit": "jax-jit"}
 NOT_MEASURED = "not yet measured"
+# The short table: what is timed, what against, and the gate that measures it.
+HEADLINES = [
+    ("forager's step", "a hand-written Numba loop", "forager-vs-numba-8192"),
+    ("forager's step", "JAX under `jit` and `scan`", "forager-vs-jax-scan-8192"),
+    ("forager's step", "`torch.compile`", "forager-vs-torch-compile-8192"),
+    ("cartpole's step", "Gymnasium's vector env", "cartpole-vs-gymnasium-8192"),
+    ("cartpole's step", "gymnax", "cartpole-vs-gymnax-8192"),
+    ("connect_four's step", "Pgx", "connect_four-vs-pgx-8192"),
+    ("PPO on cartpole, two cores", "a fully jitted JAX PPO", "cartpole-ppo-1-epoch-vs-jax-256"),
+    ("PPO on cartpole, two cores", "Stable-Baselines3", "cartpole-ppo-1-epoch-vs-sb3-256"),
+]
 FIRST_STEP = """
 import time, torch
 start = time.perf_counter()
@@ -55,16 +70,27 @@ def seconds(call: timing.Call) -> float:
     return timing.Spread.of(timing.race({"it": call}, CPU, rounds=5)["it"]).median
 
 
-def target_rows(gpu: dict[str, Any]) -> Iterable[list[str]]:
+@functools.cache
+def ratio_of(gate: str) -> dict[str, float] | None:
+    """The median and the quartiles, or None if it cannot be measured here."""
+    (comparison,) = (comparison for comparison in COMPARISONS if comparison.name == gate)
+    if comparison.device == "cuda":
+        return gpu_results().get(f"speed: {gate}", {}).get("ratio")
+    try:
+        return comparison.measure(rounds=7 if "ppo" in gate else 15)["ratio"]
+    except Unavailable:
+        return None
+
+
+def headline_rows() -> Iterable[list[str]]:
+    for work, rival, gate in HEADLINES:
+        ratio = ratio_of(gate)
+        yield [work, rival, f"**{ratio['median']:.3g}**" if ratio else NOT_MEASURED]
+
+
+def gate_rows() -> Iterable[list[str]]:
     for comparison in COMPARISONS:
-        try:
-            ratio = (
-                gpu.get(f"speed: {comparison.name}", {})
-                if comparison.device == "cuda"
-                else comparison.measure(rounds=7 if "ppo" in comparison.name else 15)
-            ).get("ratio")
-        except Unavailable:
-            ratio = None
+        ratio = ratio_of(comparison.name)
         measured = f"**{ratio['median']:.3g}** ({ratio['low']:.3g} to {ratio['high']:.3g})" if ratio else NOT_MEASURED
         print(comparison.name, measured, flush=True)
         yield [f"`{comparison.name}`", f"{comparison.at_least:.3g}", measured]
@@ -203,7 +229,8 @@ def learning() -> str:
 SECTIONS: dict[str, Callable[[], str]] = {
     "setup": setup,
     "picture": picture,
-    "gates": lambda: table(("Gate", "Target", "Measured ratio (quartiles)"), target_rows(gpu_results())),
+    "headline": lambda: table(("Work", "Against", "Times as fast"), headline_rows()),
+    "gates": lambda: table(("Gate", "Target", "Measured ratio (quartiles)"), gate_rows()),
     "gpu": lambda: table(("On a GPU", "Target", "Measured"), gpu_rows(gpu_results())),
     "games": lambda: table(("Game", "Instances", "Steps/s", "Times its torch rules", "Bytes a step"), game_rows()),
     "start-up": start_up,
@@ -213,13 +240,19 @@ SECTIONS: dict[str, Callable[[], str]] = {
 }
 
 
+def write_section(name: str, measured: str) -> None:
+    """Replaces the text between the section's marks, on the page that has them."""
+    mark = f"<!-- measured: {name} -->\n"
+    (path,) = (path for path in (PAGE, GATES_PAGE) if mark in path.read_text("utf-8"))
+    before, _, rest = path.read_text("utf-8").partition(mark)
+    write_atomically(path, (before + mark + measured + rest[rest.index(END) :]).encode())
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache  # The page shows untuned defaults.
         for name in sys.argv[1:] or SECTIONS:
-            measured, page = SECTIONS[name](), PAGE.read_text("utf-8")
-            start = page.index(mark := f"<!-- measured: {name} -->\n") + len(mark)
-            write_atomically(PAGE, (page[:start] + measured + page[page.index(END, start) :]).encode())
+            write_section(name, SECTIONS[name]())
 
 
 if __name__ == "__main__":

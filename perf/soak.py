@@ -35,7 +35,9 @@ class _Follower:
     """One row on the reference."""
 
     def __init__(self, name: str, seed: int, max_steps: int | None) -> None:
-        self.reference, self.seed, self.max_steps = registry.load(registry.GAMES[name].reference)(), seed, max_steps
+        self.reference = registry.load(registry.GAMES[name].reference)()
+        self.seed = seed
+        self.max_steps = max_steps
         self.reference.reset(seed, 0)
         self.episode = self.t = 0
 
@@ -44,7 +46,8 @@ class _Follower:
         self.t += 1
         over = over or (optional_hook(self.reference, "time_elapsed", state) or self.t) == self.max_steps
         if over:
-            self.episode, self.t = self.episode + 1, 0
+            self.episode = self.episode + 1
+            self.t = 0
             state = self.reference.reset(self.seed, self.episode)
         expected = self.reference.observe(state).tobytes(), np.asarray(paid, reward.dtype).tobytes(), bool(over)
         if (obs.tobytes(), reward.tobytes(), ended) != expected:

@@ -1,4 +1,7 @@
-"""Reinforcement-learning environments as fused, bit-exact kernels."""
+"""Reinforcement-learning environments as fused, bit-exact kernels.
+
+Start at `make`, in `runtime/factory.py`. docs/architecture.md follows one step from there through the other folders.
+"""
 
 from importlib import import_module
 from pathlib import Path

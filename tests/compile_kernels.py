@@ -38,7 +38,7 @@ from .random_programs import random_rules
 
 SMALL, LARGE = 4096, 2**24
 # Their constants change what they do, so several builds of each are compiled.
-VARIED = ("sample", "policy_slopes", "advantages", "add", "gather", "hook", "move", "from_tokens", "to_tokens")
+VARIED = ("sample", "policy_slopes", "advantages", "add", "gather", "player", "move", "from_tokens", "to_tokens")
 CPU_ONLY = ("pack_weights", "unpack_gradient")
 
 

@@ -16,6 +16,10 @@ if os.environ.get("PYTEST_XDIST_WORKER"):  # The workers already fill the cores.
     torch.set_num_threads(1)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports its objects as leaked if they are still frozen at exit.
+
+
 def pytest_runtest_setup(item):
     on_a_card = REAL_GPU and item.get_closest_marker("gpu")
     if item.get_closest_marker("large") and not (on_a_card or os.environ.get("SIMULACRUM_LARGE_TESTS")):

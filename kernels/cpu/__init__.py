@@ -1,4 +1,9 @@
-"""Emits a plan as LLVM vector IR, and compiles it for a CPU."""
+"""Emits a plan as LLVM vector IR, and compiles it for a CPU.
+
+Start at `module`, which writes a whole kernel from `rows`, `stores` and `ops`, as text through `code`. `compile` makes
+machine code of it, and `launch` calls that on the `threads` of torch's `openmp` pool. `tensor_function` does the same
+for lane kernels.
+"""
 
 from . import launch, threads
 from .compile import Machine, compile_object, linker, llvm_version

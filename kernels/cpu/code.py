@@ -1,11 +1,12 @@
 """Writes LLVM IR as text, which is many times faster than building it from objects."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
+
+Operand = str | float  # The name of an IR value, or a number.
 
 _FLOATS = {"f32": "float", "f64": "double"}
 
@@ -18,13 +19,13 @@ def vector_type(type: str, lanes: int) -> str:
     return f"<{lanes} x {scalar_type(type)}>"
 
 
-def literal(number: Any, type: str) -> str:
+def literal(number: float, type: str) -> str:
     if type in _FLOATS:  # LLVM spells both float types as the bits of a double.
         return f"0x{np.float64(number).view(np.uint64):016X}"
     return str(int(number))
 
 
-def vector_literal(numbers: Sequence[Any], type: str) -> str:
+def vector_literal(numbers: Sequence[float | None], type: str) -> str:
     parts = ("poison" if number is None else literal(number, type) for number in numbers)
     return f"<{', '.join(f'{scalar_type(type)} {part}' for part in parts)}>"
 
@@ -78,7 +79,7 @@ class Function:
         self._lines = lines
         return pointer
 
-    def variable(self, type: str, initial: Any) -> str:
+    def variable(self, type: str, initial: Operand) -> str:
         pointer = self.stack(type)
         self.store(type, initial, pointer)
         return pointer
@@ -86,32 +87,32 @@ class Function:
     def load(self, type: str, pointer: str) -> str:
         return self(f"load {scalar_type(type)}, ptr {pointer}, align 1")
 
-    def store(self, type: str, value: Any, pointer: str) -> None:
+    def store(self, type: str, value: Operand, pointer: str) -> None:
         self.do(f"store {scalar_type(type)} {value}, ptr {pointer}, align 1")
 
-    def offset(self, pointer: str, type: str, index: Any) -> str:
+    def offset(self, pointer: str, type: str, index: Operand) -> str:
         return self(f"getelementptr {scalar_type(type)}, ptr {pointer}, i64 {index}") if index else pointer
 
-    def i64(self, op: str, a: Any, b: Any) -> str:
+    def i64(self, op: str, a: Operand, b: Operand) -> str:
         if op in ("smin", "smax"):
             return self.intrinsic(f"llvm.{op}.i64", "i64", ("i64", a), ("i64", b))
         return self(f"{op} i64 {a}, {b}")
 
-    def intrinsic(self, name: str, result: str, *arguments: tuple[str, Any]) -> str:
+    def intrinsic(self, name: str, result: str, *arguments: tuple[str, object]) -> str:
         self.module.declarations[name] = f"declare {result} @{name}({', '.join(type for type, _ in arguments)})"
         return self.call(f"@{name}", result, *arguments)
 
-    def call(self, function: str, result: str, *arguments: tuple[str, Any]) -> str:
+    def call(self, function: str, result: str, *arguments: tuple[str, object]) -> str:
         instruction = f"call {result} {function}({', '.join(f'{type} {value}' for type, value in arguments)})"
         if result != "void":
             return self(instruction)
         self.do(instruction)
         return ""
 
-    def copy(self, target: str, source: str, nbytes: Any) -> None:
+    def copy(self, target: str, source: str, nbytes: Operand) -> None:
         self.intrinsic("llvm.memcpy.p0.p0.i64", "void", ("ptr", target), ("ptr", source), ("i64", nbytes), ("i1", 0))
 
-    def zero(self, target: str, nbytes: Any) -> None:
+    def zero(self, target: str, nbytes: Operand) -> None:
         self.intrinsic("llvm.memset.p0.i64", "void", ("ptr", target), ("i8", 0), ("i64", nbytes), ("i1", 0))
 
     def shuffle(self, type: str, lanes: int, a: str, b: str, picks: Sequence[int | None]) -> str:
@@ -150,7 +151,7 @@ class Function:
         self.do(f"br label %{label}.end\n{label}.end:")
 
     @contextmanager
-    def repeat(self) -> Iterator[Any]:
+    def repeat(self) -> Iterator[Callable[[str], None]]:
         """A loop. It gives a function that leaves the loop unless its condition holds."""
         label = f"loop{next(self._numbers)}"
         self.do(f"br label %{label}\n{label}:")
@@ -158,7 +159,7 @@ class Function:
         self.do(f"br label %{label}\n{label}.end:")
 
     @contextmanager
-    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[str]:
+    def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[str]:
         counter = self.variable("i64", start)
         with self.repeat() as only_while:
             at = self.load("i64", counter)

@@ -13,6 +13,7 @@ from simulacrum.errors import building_kernel
 
 # Setting SIMULACRUM_CPU to one of these builds for less than the host has, to test or to compare.
 X86_LEVELS = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "baseline": "x86-64"}
+_VECTOR_BITS = {"+avx2": 256, "+avx512bw": 512}
 _library_numbers = itertools.count()
 
 
@@ -59,7 +60,7 @@ class Machine(NamedTuple):
     def host(cls) -> "Machine":
         cpu, features = _host()
         listed = features.split(",")
-        bits = 512 if "+avx512bw" in listed else 256 if "+avx2" in listed else 128
+        bits = max([128, *(bits for feature, bits in _VECTOR_BITS.items() if feature in listed)])
         name = os.environ.get("SIMULACRUM_CPU", "native")
         if name == "native":
             return cls(cpu, features, bits)
@@ -78,7 +79,8 @@ def compile_object(source: str, machine: Machine, assembly: bool = False) -> Any
         cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
     )
     module = llvm.parse_assembly(source)
-    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.triple = target.triple
+    module.data_layout = str(target.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 from . import openmp, threads
-from .code import Function, Module
+from .code import Function, Module, Operand
 from .compile import Library, load_object
 
 _LARGEST = _NO_STATUS = 2**63 - 1
@@ -39,7 +39,7 @@ def argument(code: Function, position: int, type: str = "ptr") -> str:
     return _table_word(code, 1 + position, type)
 
 
-def report(code: Function, status: object) -> None:
+def report(code: Function, status: Operand) -> None:
     """Sets the call's result, which is otherwise 0. The least wins, so it does not depend on the number of threads.
 
     A negative status cancels the later phases.

@@ -17,7 +17,7 @@ from simulacrum.fuser.ir.nodes import Routine, machine_bits, signed_bits
 from simulacrum.fuser.passes.layout import INTEGERS
 from simulacrum.fuser.passes.plan import Pass, Plan
 
-from ..scope import stored_type
+from ..scope import places_of_view_part, stored_type
 from . import launch
 from .code import Function, Module, vector_literal, vector_type
 from .compile import Machine
@@ -73,36 +73,38 @@ def entries(plan: Plan) -> list[str]:
 
 class _Emitter:
     def __init__(self, plan: Plan, machine: Machine, tuning: CpuTuning) -> None:
-        self.plan, self.machine, self.tuning = plan, machine, tuning
+        self.plan = plan
+        self.machine = machine
+        self.tuning = tuning
         self.module = Module()
         self.game = plan.game
-        self.parts = len(self.game.view)
         self.action_type = stored_type(action_scratch_dtype(self.game.actions))
 
     def specs(self, name: str) -> list[TensorSpec]:
-        return self.game.outputs[: {"step": None, "reset": self.parts}.get(name, 0)]
+        """The outputs that a sweep writes."""
+        return {"step": self.game.outputs, "reset": self.game.view}.get(name, [])
 
     def function(self, name: str, result: str, scalars: Sequence[str], outputs: int) -> Function:
         pointers = ["list", "input", *(f"out{at}" for at in range(outputs)), *self.plan.memory]
-        parameters = [
-            "ptr %call",
-            *(f"i64 %{x}" for x in scalars),
-            *(f"ptr noalias %{x}" for x in pointers),
-        ]
+        parameters = ["ptr %call"]
+        parameters += [f"i64 %{scalar}" for scalar in scalars]
+        parameters += [f"ptr noalias %{pointer}" for pointer in pointers]
         return self.module.function(name, result, parameters)
 
-    def run_pass(self, rows: CpuRows, sweep: Pass, outputs: int) -> None:
+    def run_pass(self, rows: CpuRows, sweep: Pass, outputs: Sequence[TensorSpec]) -> None:
+        """Updates the rows' state, and writes their outputs."""
         update, game = sweep.update, self.game
         for word, cells in self.plan.layout.words_of(update.changed()).items():
             value = rows.packed(word, cells, update.cells)
             rows.word(word)  # Later nodes may still need the old one.
             rows.store_word(word, value)
-        for at, writes in enumerate(update.outputs, self.parts):
+        for at, writes in enumerate(update.outputs, game.positions.transition.start):
             store_output(rows, [f"%out{at}"], game.outputs[at], writes)
         self.report_faults(rows, update)
         store_arrays(rows, update)
         for at, writes in enumerate(sweep.view.outputs):
-            store_output(rows, [f"%out{place}" for place in game.places_of(at, outputs)], game.outputs[at], writes)
+            pointers = [f"%out{place}" for place in places_of_view_part(game, at, outputs)]
+            store_output(rows, pointers, game.outputs[at], writes)
         self.report_faults(rows, sweep.view)
 
     def report_faults(self, rows: CpuRows, routine: Routine) -> None:
@@ -114,20 +116,21 @@ class _Emitter:
                 launch.report(code, status)
 
     def restart(self) -> None:
-        code = self.function("restart", "void", ["first", "count"], self.parts)
+        """Resets the `%count` rows in `%list`, which are offsets from `%first`."""
+        code = self.function("restart", "void", ["first", "count"], len(self.game.view))
         lanes = self.tuning.reset_lanes
         last = code.load("i64", code.offset("%list", "i64", code.i64("sub", "%count", 1)))
         code.store(vector_type("i64", lanes), code.splat("i64", lanes, last), code.offset("%list", "i64", "%count"))
         with code.loop(0, "%count", lanes) as at:
             live = code.i64("smin", code.i64("sub", "%count", at), lanes)
             rows = Listed(self.plan, self.machine, code, lanes, live, code.offset("%list", "i64", at))
-            self.run_pass(rows, self.plan.restart, self.parts)
+            self.run_pass(rows, self.plan.restart, self.game.view)
         code.do("ret void")
 
     def blocks(self, name: str, sweep: Pass) -> None:
         """Runs `%count` rows from `%first`, and lists those that finished. Outputs start at that row."""
-        outputs = len(self.specs(name))
-        code = self.function(f"{name}_blocks", "i64", ["first", "count", "live"], outputs)
+        outputs = self.specs(name)
+        code = self.function(f"{name}_blocks", "i64", ["first", "count", "live"], len(outputs))
         listed = code.variable("i64", 0)
         lanes, unroll = self.plan.layout.lanes, self.tuning.unroll
 
@@ -158,14 +161,10 @@ class _Emitter:
         listed = code.stack("i64", self.tuning.tile + lanes + self.tuning.reset_lanes)
 
         def call(function: str, result: str, scalars: Sequence[object], pointers: Sequence[str]) -> str:
-            every = [listed, source, *pointers, *memory.values()]
-            return code.call(
-                function,
-                result,
-                ("ptr", "%call"),
-                *(("i64", x) for x in scalars),
-                *(("ptr", x) for x in every),
-            )
+            arguments: list[tuple[str, object]] = [("ptr", "%call")]
+            arguments += [("i64", scalar) for scalar in scalars]
+            arguments += [("ptr", pointer) for pointer in (listed, source, *pointers, *memory.values())]
+            return code.call(function, result, *arguments)
 
         def from_row(row: str) -> list[str]:
             return [code.offset(x, "i8", code.i64("mul", row, s.nbytes)) for x, s in zip(outputs, specs, strict=True)]
@@ -175,7 +174,7 @@ class _Emitter:
                 if name == "check":
                     launch.report(code, BAD_ACTION)
                 elif specs:
-                    call("@restart", "void", [first, count], outputs[: self.parts])
+                    call("@restart", "void", [first, count], outputs[self.game.positions.view])
 
         whole = code.i64("and", "%end", -lanes)
         with code.loop("%begin", whole, self.tuning.tile) as first:

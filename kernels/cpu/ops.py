@@ -1,7 +1,6 @@
 """The IR's operations as LLVM vector instructions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from simulacrum.fuser.passes.plan import Plan
 from simulacrum.math.primitives import MIX_INCREMENT, MIX_LAST_SHIFT, MIX_ROUNDS
 
 from ..scope import Operations, Scope, Value, stored_type
-from .code import Function, vector_literal, vector_type
+from .code import Function, Operand, vector_literal, vector_type
 from .compile import Machine
 
 # Each operation's instruction for integers, and for floats. Those that start with "llvm." are intrinsics.
@@ -53,7 +52,7 @@ class VectorOps(Operations):
     def vector(self, type: str) -> str:
         return vector_type(type, self.lanes)
 
-    def constant(self, number: Any, type: str) -> Value:
+    def constant(self, number: float, type: str) -> Value:
         return Value(f"splat ({vector_literal([number], type)[1:-1]})", type)
 
     def apply(self, op: str, *operands: Value) -> Value:
@@ -64,7 +63,9 @@ class VectorOps(Operations):
             return self.apply("xor", operands[0], self.constant(1, "i1"))
         if op in ("mix", "fmod"):
             return getattr(self, f"_{op}")(*operands)
-        instruction, vector = _INSTRUCTIONS[op][type[0] == "f"], self.vector(type)
+        for_integers, for_floats = _INSTRUCTIONS[op]
+        instruction = for_floats if type[0] == "f" else for_integers
+        vector = self.vector(type)
         if instruction.startswith("llvm."):
             name = f"{instruction}.v{self.lanes}{type}"
             return Value(self.code.intrinsic(name, vector, *((vector, x.text) for x in operands)), type)
@@ -73,8 +74,9 @@ class VectorOps(Operations):
 
     def convert(self, value: Value, type: str) -> Value:
         wider = int(type[1:]) > value.bits
+        extend = "zext" if value.type == "i1" else "sext"
         instruction = {
-            "ii": ("zext" if value.type == "i1" else "sext") if wider else "trunc",
+            "ii": extend if wider else "trunc",
             "if": "sitofp",
             "fi": "fptosi",
             "ff": "fpext" if wider else "fptrunc",
@@ -152,7 +154,7 @@ class VectorScope(VectorOps, Scope):
         VectorOps.__init__(self, machine, code, lanes)
         Scope.__init__(self, plan, in_loop)
 
-    def gather(self, type: str, element: Callable[[Any], str]) -> Value:
+    def gather(self, type: str, element: Callable[[Operand], str]) -> Value:
         """One scalar for each lane."""
         code = self.code
         if self.lanes <= 2 * _GATHERED_AT_ONCE:

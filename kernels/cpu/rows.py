@@ -3,14 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from simulacrum.fuser.ir.nodes import Node, guard_elements
 from simulacrum.fuser.passes.layout import MemoryArray, Word
 from simulacrum.fuser.passes.plan import Plan
 
 from ..scope import Value, has_rows, loop_inputs, stored_type
-from .code import Function, scalar_type, vector_literal, vector_type
+from .code import Function, Operand, scalar_type, vector_literal, vector_type
 from .compile import Machine
 from .ops import VectorScope
 
@@ -27,11 +26,11 @@ class CpuRows(VectorScope):
         self._spilled: dict[Node, tuple[str, str]] = {}
 
     @abstractmethod
-    def row(self, lane: Any) -> str:
+    def row(self, lane: Operand) -> str:
         """The lane's row in the batch."""
 
     @abstractmethod
-    def output_row(self, lane: Any) -> str:
+    def output_row(self, lane: Operand) -> str:
         """The lane's row in the output pointers that this function was given."""
 
     @abstractmethod
@@ -41,11 +40,11 @@ class CpuRows(VectorScope):
         real = self.code.i64("lshr", -1, self.code.i64("sub", 64, self.live))
         return self.code.i64("and", self.lane_bits(self.value(flags)), real)
 
-    def row_of(self, array: MemoryArray, lane: Any) -> str:
+    def row_of(self, array: MemoryArray, lane: Operand) -> str:
         start = self.code.i64("mul", self.row(lane), array.size)
         return self.code.offset(f"%{array.name}", stored_type(array.dtype), start)
 
-    def start_of(self, array: MemoryArray, node: Node, lane: Any) -> str:
+    def start_of(self, array: MemoryArray, node: Node, lane: Operand) -> str:
         """The address of the element with index 0, for a node that loads."""
         if node.op == "element":  # Temps are on the stack, with a row for each lane.
             temp = self.value(node.args[1]).text
@@ -63,7 +62,7 @@ class CpuRows(VectorScope):
             return result
         self.spill([index])
 
-        def element(lane: Any) -> str:
+        def element(lane: Operand) -> str:
             return code.load(type, code.offset(self.start_of(array, node, lane), type, self.scalar(index, lane, "i64")))
 
         return self.gather(type, element)
@@ -73,7 +72,8 @@ class CpuRows(VectorScope):
         return self._fill_temp(node) if node.op == "temp" else self._reduce(node)
 
     def _fill_temp(self, node: Node) -> Value:
-        code, array, (fold, count) = self.code, self.plan.array_of(node), node.attr
+        code, array = self.code, self.plan.array_of(node)
+        fold, count = node.attr
         type, guard = stored_type(array.dtype), guard_elements(count)
         temp = code.offset(code.zeroed_stack(type, self.lanes * count + 2 * guard), type, guard)
         with code.loop(0, self.live) as lane:
@@ -86,7 +86,8 @@ class CpuRows(VectorScope):
         return Value(temp, self.type_of(node))
 
     def _reduce(self, node: Node) -> Value:
-        code, (fold, count), body = self.code, node.attr, node.args[0]
+        code, body = self.code, node.args[0]
+        fold, count = node.attr
         type = self.type_of(node)
         stored = "i8" if type == "i1" else type
         plane = code.variable(self.vector(stored), self.constant(node.interval[0], stored).text)
@@ -101,7 +102,8 @@ class CpuRows(VectorScope):
                 if fold == "add":
                     term = cells.apply("select", cells.fresh(), term, cells.constant(0, wide))
                 code.store(vector, cells.apply(fold, Value(code.load(vector, total), wide), term).text, total)
-            name = f"llvm.vector.reduce.{'s' * (fold in ('min', 'max'))}{fold}.v{cells.lanes}{wide}"
+            reduction = {"min": "smin", "max": "smax"}.get(fold, fold)
+            name = f"llvm.vector.reduce.{reduction}.v{cells.lanes}{wide}"
             result = code.intrinsic(name, wide, (vector, code.load(vector, total)))
             code.store(stored, _resized(code, result, wide, stored), code.offset(plane, stored, lane))
         return self.cast(Value(code.load(self.vector(stored), plane), stored), type)
@@ -115,7 +117,7 @@ class CpuRows(VectorScope):
                 value = self.value(node, "i8" if node.kind == "bool" else None)
                 self._spilled[node] = self.code.variable(self.vector(value.type), value.text), value.type
 
-    def scalar(self, node: Node, lane: Any, type: str) -> str:
+    def scalar(self, node: Node, lane: Operand, type: str) -> str:
         """One lane of a spilled value."""
         if node.is_const:
             return self._constant(node.attr, type).text.split()[-1][:-1]
@@ -137,7 +139,8 @@ def cells_at_once(count: int) -> int:
 def _resized(code: Function, scalar: str, type: str, to: str) -> str:
     if type == to:
         return scalar
-    instruction = "trunc" if int(to[1:]) < int(type[1:]) else "zext" if type == "i1" else "sext"
+    extend = "zext" if type == "i1" else "sext"
+    instruction = "trunc" if int(to[1:]) < int(type[1:]) else extend
     return code(f"{instruction} {type} {scalar} to {to}")
 
 
@@ -146,13 +149,14 @@ class Block(CpuRows):
 
     def __init__(self, plan: Plan, machine: Machine, code: Function, first: str, offset: str, action_type: str) -> None:
         super().__init__(plan, machine, code, plan.layout.lanes, "%live")
-        self._first, self._offset = first, offset
+        self._first = first
+        self._offset = offset
         self._action_type = action_type
 
-    def row(self, lane: Any) -> str:
+    def row(self, lane: Operand) -> str:
         return self.code.i64("add", self._first, lane)
 
-    def output_row(self, lane: Any) -> str:
+    def output_row(self, lane: Operand) -> str:
         return self.code.i64("add", self._offset, lane)
 
     def load_word(self, word: Word) -> Value:
@@ -198,7 +202,7 @@ class Listed(CpuRows):
         self._listed = listed
         self._rows: Sequence[str] = [self._load_row(lane) for lane in range(lanes)]
 
-    def row(self, lane: Any) -> str:
+    def row(self, lane: Operand) -> str:
         return self._rows[lane] if isinstance(lane, int) else self._load_row(lane)
 
     output_row = row
@@ -215,7 +219,7 @@ class Listed(CpuRows):
                 pointer,
             )
 
-    def _load_row(self, lane: Any) -> str:
+    def _load_row(self, lane: Operand) -> str:
         return self.code.i64("add", "%first", self.code.load("i64", self.code.offset(self._listed, "i64", lane)))
 
     def _pointers(self, word: Word) -> Iterator[str]:
@@ -235,8 +239,10 @@ class CpuCellLoop(VectorScope):
 
     def __init__(self, rows: CpuRows, lane: str, lanes: int, first: str, unclamped: str) -> None:
         super().__init__(rows.plan, rows.machine, rows.code, lanes, in_loop=True)
-        self._rows, self._lane = rows, lane
-        self.first, self._unclamped = first, unclamped
+        self._rows = rows
+        self._lane = lane
+        self.first = first
+        self._unclamped = unclamped
 
     def fresh(self) -> Value:
         """The lanes that an overlapping round has not done before."""
@@ -274,19 +280,21 @@ class CpuCellLoop(VectorScope):
         index = self.value(node.args[0])
         indices = code.variable(self.vector(index.type), index.text)
 
-        def element(lane: Any) -> str:
+        def element(lane: Operand) -> str:
             place = code.load(index.type, code.offset(indices, index.type, lane))
             return code.load(type, code.offset(start, type, _resized(code, place, index.type, "i64")))
 
         return self.gather(type, element)
 
     def _consecutive_from(self, index: Node) -> str | None:
+        """The first lane's index, if the other lanes' follow it one by one, so that a single load serves them all."""
         if index.op == "cell":
             return self.first
         if index.op == "add" and index.args[0].varying != index.args[1].varying:
             moving, fixed = index.args if index.args[0].varying else index.args[::-1]
             first = self._consecutive_from(moving)
-            return first and self.code.i64("add", first, self._rows.scalar(fixed, self._lane, "i64"))
+            if first is not None:
+                return self.code.i64("add", first, self._rows.scalar(fixed, self._lane, "i64"))
         return None
 
     def _splat(self, scalar: str, type: str) -> Value:

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from simulacrum.contract.interface import TensorSpec
 from simulacrum.fuser.ir.nodes import Routine, Write
 
 from ..scope import dense_writes_need_staging, loop_inputs, stored_type
-from .code import Function, vector_type
+from .code import Function, Operand, vector_type
 from .rows import Block, CpuRows
 
 _GROUP = 8
@@ -19,7 +18,7 @@ def store_output(rows: CpuRows, pointers: Sequence[str], spec: TensorSpec, write
     """The same values go to every pointer."""
     code, type = rows.code, stored_type(spec.dtype)
 
-    def starts(lane: Any, column: int) -> list[str]:
+    def starts(lane: Operand, column: int) -> list[str]:
         offset = code.i64("add", code.i64("mul", rows.output_row(lane), spec.size), column)
         return [code.offset(pointer, type, offset) for pointer in pointers]
 
@@ -29,7 +28,8 @@ def store_output(rows: CpuRows, pointers: Sequence[str], spec: TensorSpec, write
             with code.loop(0, rows.live) as lane:
                 _store_loop(rows, lane, starts(lane, write.start), type, write)
             continue
-        columns, per_word = [rows.value(value, type).text for value in write.values], 4 // spec.dtype.itemsize
+        columns = [rows.value(value, type).text for value in write.values]
+        per_word = 4 // spec.dtype.itemsize
         whole_row = len(columns) == spec.size
         if per_word < 2 or len(columns) < per_word or rows.lanes < _GROUP:
             _store_columns(rows, partial(starts, column=write.start), type, columns, whole_row)
@@ -49,7 +49,8 @@ def store_output(rows: CpuRows, pointers: Sequence[str], spec: TensorSpec, write
 def _as_words(code: Function, type: str, lanes: int, columns: Sequence[str]) -> str:
     """Each lane's values, side by side in an i32."""
     while len(columns) > 1:
-        picks, wider = [lane + half for lane in range(lanes) for half in (0, lanes)], f"i{2 * int(type[1:])}"
+        picks = [lane + half for lane in range(lanes) for half in (0, lanes)]
+        wider = f"i{2 * int(type[1:])}"
         pairs = (code.shuffle(type, lanes, columns[at], columns[at + 1], picks) for at in range(0, len(columns), 2))
         columns = [
             code(f"bitcast {vector_type(type, 2 * lanes)} {pair} to {vector_type(wider, lanes)}") for pair in pairs
@@ -59,7 +60,7 @@ def _as_words(code: Function, type: str, lanes: int, columns: Sequence[str]) -> 
 
 
 def _store_columns(
-    rows: CpuRows, starts: Callable[[Any], list[str]], type: str, columns: Sequence[str], whole_row: bool
+    rows: CpuRows, starts: Callable[[Operand], list[str]], type: str, columns: Sequence[str], whole_row: bool
 ) -> None:
     code = rows.code
     if isinstance(rows, Block) and whole_row and len(columns) <= _GROUP:
@@ -133,19 +134,13 @@ def _permute_and_blend(code: Function, type: str, lanes: int, columns: Sequence[
     placed = []
     for at, column in enumerate(columns):
         row_in_lane = {(row * width + at) % lanes: row for row in range(lanes)}
-        placed.append(
-            _opaque(
-                code,
-                type,
-                lanes,
-                code.shuffle(type, lanes, column, "poison", [row_in_lane[lane] for lane in range(lanes)]),
-            )
-        )
+        permuted = code.shuffle(type, lanes, column, "poison", [row_in_lane[lane] for lane in range(lanes)])
+        placed.append(_opaque(code, type, lanes, permuted))
     vectors = []
     for first in range(0, lanes * width, lanes):
         vector = placed[0]
         for at in range(1, width):
-            picks = [lane + lanes * ((first + lane) % width == at) for lane in range(lanes)]
+            picks = [lanes + lane if (first + lane) % width == at else lane for lane in range(lanes)]
             vector = code.shuffle(type, lanes, vector, placed[at], picks)
         vectors.append(vector)
     return vectors
@@ -176,10 +171,12 @@ def _transposed(code: Function, type: str, lanes: int, columns: Sequence[str]) -
     vectors = list(columns)
     size = 1
     while size < len(vectors):
-        low = [lane + (lanes - size) * bool(lane & size) for lane in range(lanes)]
+        low = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
         high = [pick + size for pick in low]
-        for at in (at for at in range(len(vectors)) if not at & size):
-            pair = vectors[at], vectors[at + size]
-            vectors[at], vectors[at + size] = (code.shuffle(type, lanes, *pair, picks) for picks in (low, high))
+        for at in range(len(vectors)):
+            if not at & size:
+                first, second = vectors[at], vectors[at + size]
+                vectors[at] = code.shuffle(type, lanes, first, second, low)
+                vectors[at + size] = code.shuffle(type, lanes, first, second, high)
         size *= 2
     return vectors

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from simulacrum.fuser.passes.layout import MemoryArray, StateLayout
+
+if TYPE_CHECKING:
+    from triton import JITFunction
 
 WARP = 32
 # An H100 has 528 warp schedulers; a batch is cut small enough to give each about two warps.
@@ -20,13 +23,13 @@ class GpuTuning(NamedTuple):
     store_run: int  # Consecutive values of a narrow observation that are stored together: 1, 4 or 8.
 
 
-def narrow_tuning(n: int, most_rows_per_thread: int = 8) -> GpuTuning:
+def narrow_tuning(n: int, max_rows_per_thread: int = 8) -> GpuTuning:
     """More rows a thread make the compacted reset cheaper; one spreads a small batch over the GPU.
 
     With one warp a block, moving values between threads needs no barrier: 10 in place of 39 for forager.
     """
-    affordable = min(most_rows_per_thread, n // (WARP * _WARPS_TO_FILL_A_GPU))
-    rows = 8 if affordable >= 8 else 4 if affordable >= 4 else 1
+    affordable = min(max_rows_per_thread, n // (WARP * _WARPS_TO_FILL_A_GPU))
+    rows = max(choice for choice in (1, 4, 8) if choice <= max(1, affordable))
     return GpuTuning(WARP * rows, warps=1, reset_lanes=WARP, store_run=8 if rows > 1 else 1)
 
 
@@ -37,12 +40,12 @@ class KernelDefinition:
     """
 
     source: str
-    functions: Callable[[], Mapping[str, Any]]  # "step", "reset", and "refresh" if anything is hoisted.
+    functions: Callable[[], Mapping[str, "JITFunction"]]  # "step", "reset", and "refresh" if anything is hoisted.
     layout: StateLayout
     tuning: GpuTuning
-    constants: tuple[Any, ...] = ()
+    constants: tuple[object, ...] = ()
     tables: Mapping[str, Tensor] = field(default_factory=dict)
     scratch: Sequence[MemoryArray] = ()
     faults: Sequence[Exception] = ()
     operations: int = 0
-    most_registers: int | None = None
+    max_registers: int | None = None  # Left to itself, ptxas spills a few values of a wide kernel to keep to 128.

@@ -1,7 +1,9 @@
 """A whole Triton kernel: step a block of rows, list the finished ones, and reset only those."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+import torch
 
 from simulacrum.contract.interface import TensorSpec
 from simulacrum.fuser.ir.nodes import Node, Routine, walk
@@ -9,10 +11,13 @@ from simulacrum.fuser.passes import rewrites
 from simulacrum.fuser.passes.layout import MemoryArray
 from simulacrum.fuser.passes.plan import Pass, Plan, Target
 
-from ..scope import Value, dense_writes_need_staging, stored_type
+from ..scope import Value, dense_writes_need_staging, places_of_view_part, stored_type
 from .definition import GpuTuning, KernelDefinition, narrow_tuning
 from .ops import Source, identifier, load_source
 from .rows import NARROW_ROW, GpuRows, pointer_to
+
+if TYPE_CHECKING:
+    from triton import JITFunction
 
 _HEADER = """\
 import triton
@@ -23,8 +28,17 @@ from simulacrum.kernels.gpu import triton_parts
 NOWHERE = triton_parts.NOWHERE
 """
 _PARTS = (
-    *("fmod", "list_finished", "listed_lanes", "load_column", "mix", "report_bad_action", "report_fault"),
-    *("rows_of_block", "store_column", "store_rows", "store_strided"),
+    "fmod",
+    "list_finished",
+    "listed_lanes",
+    "load_column",
+    "mix",
+    "report_bad_action",
+    "report_fault",
+    "rows_of_block",
+    "store_column",
+    "store_rows",
+    "store_strided",
 )
 TARGET = Target(
     word_bits=32,
@@ -42,14 +56,19 @@ _REGISTERS_IF_WIDE = 255
 
 
 def default_tuning(plan: Plan, n: int) -> GpuTuning:
-    if any(node.op == "cell" for sweep in (plan.sweeps["step"], plan.restart) for node in walk(sweep.roots())):
-        return GpuTuning(
-            block=32, warps=4, reset_lanes=4, store_run=1
-        )  # Threads spread over cells, so few rows fill a block.
+    """The more values and operations a row has, the fewer rows a thread can hold in its registers."""
+    passes = plan.sweeps["step"], plan.restart
+    if any(node.op == "cell" for each in passes for node in walk(each.roots())):
+        # Threads spread over a row's cells, so few rows fill a block.
+        return GpuTuning(block=32, warps=4, reset_lanes=4, store_run=1)
     values = plan.layout.bytes_per_row // 4 + sum(spec.size for spec in plan.game.outputs)
-    if max(spec.size for spec in plan.game.outputs) > NARROW_ROW or values > 48:
-        return narrow_tuning(n, 1)
-    return narrow_tuning(n, 8 if plan.operations < 260 else 4 if plan.operations < 500 else 1)
+    if _widest_output(plan) > NARROW_ROW or values > 48 or plan.operations >= 500:
+        return narrow_tuning(n, max_rows_per_thread=1)
+    return narrow_tuning(n, max_rows_per_thread=8 if plan.operations < 260 else 4)
+
+
+def _widest_output(plan: Plan) -> int:
+    return max(spec.size for spec in plan.game.outputs)
 
 
 def generate(plan: Plan, tuning: GpuTuning) -> KernelDefinition:
@@ -62,32 +81,34 @@ def generate(plan: Plan, tuning: GpuTuning) -> KernelDefinition:
     imports = "".join(f"{name} = triton_parts.{name}\n" for name in _PARTS if f"{name}(" in body)
     text = f"{_HEADER}{imports}{body}\n"
     operations = plan.operations + sum(1 for _ in walk(plan.restart.roots())) // 4
+    is_wide = tuning.warps <= 8 and _widest_output(plan) > 128
     return KernelDefinition(
-        text,
-        lambda: _load(text),
-        plan.layout,
-        tuning,
-        (),
-        plan.table_tensors(),
-        emitter.scratch,
-        plan.faults,
-        operations,
-        _REGISTERS_IF_WIDE if tuning.warps <= 8 and max(spec.size for spec in plan.game.outputs) > 128 else None,
+        source=text,
+        functions=lambda: _load(text),
+        layout=plan.layout,
+        tuning=tuning,
+        tables=plan.table_tensors(),
+        scratch=emitter.scratch,
+        faults=plan.faults,
+        operations=operations,
+        max_registers=_REGISTERS_IF_WIDE if is_wide else None,
     )
 
 
-def _load(text: str) -> dict[str, Any]:
+def _load(text: str) -> dict[str, "JITFunction"]:
     scope = load_source(text)
     return {name: scope[name] for name in ("step", "reset", "refresh") if name in scope}
 
 
 class _Emitter:
     def __init__(self, plan: Plan, tuning: GpuTuning) -> None:
-        self.plan, self.tuning, self.game = plan, tuning, plan.game
+        self.plan = plan
+        self.tuning = tuning
+        self.game = plan.game
         self.source = Source()
-        self.parts = len(self.game.view)
         names = self.game.output_names
         self.outputs = [f"{identifier(name).strip('_').upper()}_{at}" for at, name in enumerate(names)]
+        self.view = self.outputs[self.game.positions.view]
         staged = {
             field
             for update in (plan.sweeps["step"].update, plan.restart.update)
@@ -99,27 +120,29 @@ class _Emitter:
         self.memory = [pointer_to(name) for name in (*plan.memory, *(array.name for array in self.scratch))]
 
     def restart(self) -> None:
+        """The function that resets some listed rows of a block."""
         source, lanes = self.source, self.tuning.reset_lanes
-        parameters = [*self.outputs[: self.parts], *self.memory, *_LOG, "first", "i", "live"]
+        parameters = [*self.view, *self.memory, *_LOG, "first", "i", "live"]
         self._start_function("@triton.jit")
         with source.indented(f"def restart({', '.join(parameters)}):"):
-            rows = GpuRows(self.plan, source, lanes, False, self.tuning.store_run)
-            if self._run_pass(rows, self.plan.restart, self.outputs[: self.parts], "live"):
+            rows = GpuRows(self.plan, source, lanes, whole_block=False, store_run=self.tuning.store_run)
+            if self._run_pass(rows, self.plan.restart, self.view, "live"):
                 source("report_fault(FAULTS, ALARM, first, i, fault)")
 
     def sweep(self, name: str, sweep: Pass) -> None:
+        """A kernel's entry point: "step", "reset" or "refresh"."""
         source, block = self.source, self.tuning.block
         given = {"step": ["ACTIONS"], "reset": ["MASK"], "refresh": []}[name]
-        outputs = self.outputs[: {"step": None, "reset": self.parts, "refresh": 0}[name]]
+        outputs = {"step": self.outputs, "reset": self.view, "refresh": []}[name]
         parameters = [*given, *outputs, *self.memory, "FINISHED", *_LOG, "n: tl.int64"]
         self._start_function('@triton.jit(do_not_specialize=["n"])')
         with source.indented(f"def {name}({', '.join(parameters)}):"):
             source(f"first, count = rows_of_block(n, {block})")
             for pointer, size in self._row_sizes(given, outputs).items():
-                source(f"{pointer} += first" + f" * {size}" * (size > 1))
+                source(f"{pointer} += first * {size}" if size > 1 else f"{pointer} += first")
             source(f"i = tl.arange(0, {block})")
             source("live = i < count")
-            rows = GpuRows(self.plan, source, block, True, self.tuning.store_run)
+            rows = GpuRows(self.plan, source, block, whole_block=True, store_run=self.tuning.store_run)
             if name == "step":
                 self._take_actions(rows, sweep.allowed)
             elif name == "reset":
@@ -127,7 +150,7 @@ class _Emitter:
             finished = rows.whole(rows.value(sweep.finished))
             faults = self._run_pass(rows, sweep, outputs, "good" if name == "step" else "live")
             if name != "refresh":
-                self._finish(finished, name == "step", faults)
+                self._reset_finished(finished, stepping=name == "step", faults=faults)
 
     def _start_function(self, decorator: str) -> None:
         self.source()
@@ -148,7 +171,7 @@ class _Emitter:
         source, spec = self.source, self.game.actions
         width, type = spec.low.numel(), stored_type(spec.dtype)
         source(f"bad_at = tl.full([{rows.lanes}], NOWHERE, tl.int32)")
-        bounds = zip(*(x.flatten().tolist() for x in (spec.low, spec.high, spec.neutral)), strict=True)
+        bounds = torch.stack([spec.low, spec.high, spec.neutral], -1).reshape(width, 3).tolist()
         for at, (low, high, neutral) in enumerate(bounds):
             place = "i" if width == 1 else f"i * {width} + {at}"
             load = (
@@ -170,8 +193,11 @@ class _Emitter:
         source("good = live & (bad_at == NOWHERE)")
 
     def _run_pass(self, rows: GpuRows, sweep: Pass, outputs: Sequence[str], stepped: str) -> bool:
-        """Whether it has set `fault`."""
-        source, update, game, layout = self.source, sweep.update, self.game, self.plan.layout
+        """Updates the state and writes the outputs. Returns whether the code has a variable `fault`."""
+        source = self.source
+        update = sweep.update
+        game = self.game
+        layout = self.plan.layout
         words = {
             word: rows.packed(word, cells, update.cells) for word, cells in layout.words_of(update.changed()).items()
         }
@@ -182,7 +208,7 @@ class _Emitter:
         if update.faults or sweep.view.faults:
             source(f"fault = tl.zeros([{rows.lanes}], tl.int32)")
         self._note_faults(rows, update, stepped)
-        for at, writes in enumerate(update.outputs, self.parts):
+        for at, writes in enumerate(update.outputs, game.positions.transition.start):
             rows.store([outputs[at]], game.outputs[at], writes)
 
         changed = {layout.arrays[field]: writes for field, writes in update.arrays.items() if writes}
@@ -205,7 +231,7 @@ class _Emitter:
             source("tl.debug_barrier()  # The observation reads what was just written.")
 
         for at, writes in enumerate(sweep.view.outputs):
-            rows.store([outputs[place] for place in game.places_of(at, len(outputs))], game.outputs[at], writes)
+            rows.store([outputs[place] for place in places_of_view_part(game, at, outputs)], game.outputs[at], writes)
         self._note_faults(rows, sweep.view, "live")
         return bool(update.faults or sweep.view.faults)
 
@@ -213,10 +239,15 @@ class _Emitter:
         for number, happened in routine.faults.items():
             self.source(f"fault = tl.where({mask} & (fault == 0) & {rows.value(happened).text}, {number + 1}, fault)")
 
-    def _finish(self, finished: str, stepping: bool, faults: bool) -> None:
+    def _reset_finished(self, finished: str, stepping: bool, faults: bool) -> None:
         source, lanes = self.source, self.tuning.reset_lanes
-        troubled = " | ".join(["(bad_at != NOWHERE)"] * stepping + ["(fault != 0)"] * faults) or "i < 0"
-        source(f"total, troubled = list_finished(FINISHED, {finished}, {troubled}, {self.tuning.block})")
+        errors = []
+        if stepping:
+            errors.append("(bad_at != NOWHERE)")
+        if faults:
+            errors.append("(fault != 0)")
+        has_error = " | ".join(errors) or "i < 0"  # That is false in every lane.
+        source(f"total, troubled = list_finished(FINISHED, {finished}, {has_error}, {self.tuning.block})")
         if stepping or faults:
             with source.indented("if troubled:"):
                 if stepping:
@@ -226,7 +257,7 @@ class _Emitter:
         source("at = 0")
         with source.indented("while at < total:"):
             source(f"listed, real = listed_lanes(FINISHED, at, total, {lanes})")
-            source(f"restart({', '.join([*self.outputs[: self.parts], *self.memory, *_LOG])}, first, listed, real)")
+            source(f"restart({', '.join([*self.view, *self.memory, *_LOG])}, first, listed, real)")
             source(f"at += {lanes}")
 
 

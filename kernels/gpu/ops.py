@@ -69,6 +69,8 @@ def load_source(text: str) -> dict[str, Any]:
 
 
 class Source:
+    """Python source in the making. Calling it appends a line."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._depth = 0
@@ -101,7 +103,7 @@ class TritonOps(Operations):
     def __init__(self, shape: list[int]) -> None:
         self.shape = shape
 
-    def constant(self, number: Any, type: str) -> Value:
+    def constant(self, number: float, type: str) -> Value:
         """A bare literal is int32 or float32 to Triton, so only those are written bare."""
         if type[0] == "i":
             return Value(str(number) if type == "i32" else f"tl.full([], {int(number)}, {triton_type(type)})", type)
@@ -115,7 +117,12 @@ class TritonOps(Operations):
     def apply(self, op: str, *operands: Value) -> Value:
         type = operands[-1].type
         template = _EXPRESSIONS.get(f"{op}.{type}") or _EXPRESSIONS[op]
-        texts = [self.whole(x) if op == "fmod" else x.text if "(" in template else _atom(x.text) for x in operands]
+        if op == "fmod":  # It has loops, whose variables need the full shape.
+            texts = [self.whole(operand) for operand in operands]
+        elif "(" in template:
+            texts = [operand.text for operand in operands]
+        else:
+            texts = [_atom(operand.text) for operand in operands]
         return Value(template.format(*texts), "i1" if op in ("eq", "ne", "lt", "le") else type)
 
     def convert(self, value: Value, type: str) -> Value:
@@ -131,11 +138,9 @@ class TritonOps(Operations):
         """The value with this scope's full shape, as joins and loop-carried variables need."""
         if _LITERAL.fullmatch(value.text):
             return f"tl.full({self.shape}, {value.text}, {triton_type(value.type)})"
-        return (
-            value.text
-            if value.text.isidentifier() and len(self.shape) == 1
-            else f"tl.broadcast_to({value.text}, {self.shape})"
-        )
+        if value.text.isidentifier() and len(self.shape) == 1:
+            return value.text
+        return f"tl.broadcast_to({value.text}, {self.shape})"
 
     def tensor(self, value: Value) -> str:
         return f"tl.full([], {value.text}, {triton_type(value.type)})" if _LITERAL.fullmatch(value.text) else value.text

@@ -29,7 +29,8 @@ def _load(pointers: str, masks: Sequence[str]) -> str:
 
 def _within_row(scope: TritonScope, array: MemoryArray, node: Node) -> list[str]:
     """Masks for a shifted load, whose unused ends lie in the next row. Another block may be writing that one."""
-    (low, high), index = node.args[0].interval, scope.tensor(scope.value(node.args[0]))
+    low, high = node.args[0].interval
+    index = scope.tensor(scope.value(node.args[0]))
     masks = []
     if has_rows(node) and low < 0:
         masks.append(f"({index} >= 0)")
@@ -78,9 +79,11 @@ class GpuRows(TritonScope):
         return self._fill_temp(node) if node.op == "temp" else self._reduce(node)
 
     def _fill_temp(self, node: Node) -> Value:
-        source, (fold, count), type = self.source, node.attr, self.type_of(node)
+        source, type = self.source, self.type_of(node)
+        fold, count = node.attr
         pointer = pointer_to(self.plan.array_of(node).name)
-        carry = fold and source.assign(f"tl.zeros([{self.lanes}], {triton_type(type)})", "carry")
+        if fold:
+            carry = source.assign(f"tl.zeros([{self.lanes}], {triton_type(type)})", "carry")
         with self.cells(count) as cells:
             values = cells.value(node.args[0], "i32" if type == "i1" else type).text
             if fold:
@@ -93,9 +96,11 @@ class GpuRows(TritonScope):
         return Value(pointer, type)
 
     def _reduce(self, node: Node) -> Value:
-        (fold, count), body = node.attr, node.args[0]
+        fold, count = node.attr
+        body = node.args[0]
         type = max("i32", self.type_of(node), self.type_of(body), key=lambda type: int(type[1:]))
-        neutral = self.constant(0 if fold == "add" else body.interval[fold in ("and", "min")], type)
+        lowest, highest = body.interval
+        neutral = self.constant({"add": 0, "or": lowest, "max": lowest, "and": highest, "min": highest}[fold], type)
         total = self.source.assign(
             f"tl.broadcast_to({self.tensor(neutral)}, {[self.lanes, self._chunk(count)]})", "total"
         )
@@ -125,7 +130,8 @@ class GpuRows(TritonScope):
         type = "i32" if type in ("i8", "i16") else type
         for write in writes:
             self.prepare(write.roots())
-            starts = [f"{pointer} + i * {spec.size}" + f" + {write.start}" * bool(write.start) for pointer in pointers]
+            offset = f" + {write.start}" if write.start else ""
+            starts = [f"{pointer} + i * {spec.size}{offset}" for pointer in pointers]
             if write.at is not None:
                 place, value = self.value(write.at).text, self.value(write.values[0], type).text
                 source(f"tl.store({starts[0]} + {place}, {value}, mask={mask})")
@@ -167,7 +173,9 @@ class GpuRows(TritonScope):
             tile = joined(part + part[-1:] * (width - len(part)))
             tile = self.source.assign(f"tl.reshape({tile}, {[self.lanes, width]})", "tile")
             across = f"tl.arange(0, {width})[None, :]"
-            inside = f"{mask}[:, None]" + f" & ({across} < {len(part)})" * (width > len(part))
+            inside = f"{mask}[:, None]"
+            if width > len(part):
+                inside += f" & ({across} < {len(part)})"
             for start in starts:
                 self.source(f"tl.store(({start})[:, None] + {first} + {across}, {tile}, mask={inside})")
 
@@ -188,7 +196,8 @@ class GpuCellLoop(TritonScope):
     def __init__(self, rows: GpuRows, chunk: int, cell: str, inside: str) -> None:
         super().__init__(rows.plan, rows.source, [rows.lanes, chunk])
         self._rows = rows
-        self.cell, self.inside = cell, inside
+        self.cell = cell
+        self.inside = inside
 
     def special(self, node: Node) -> Value:
         if node.op == "cell":

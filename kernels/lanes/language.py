@@ -1,22 +1,23 @@
 """What a lane kernel is written in. Running its Python function emits the code of one row."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from simulacrum.math.primitives import signed
 
-from ..scope import Value, stored_type
+from ..scope import Operations, Value, stored_type
 
 UNROLLED = 8
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def _operator(op: str, swapped: bool = False) -> Any:
+def _operator(op: str, swapped: bool = False) -> Callable[["Lane", object], "Lane"]:
     def method(self: "Lane", other: Any) -> "Lane":
         return self.k.apply(op, other, self) if swapped else self.k.apply(op, self, other)
 
@@ -32,21 +33,33 @@ class Lane:
     symbolic = True
 
     def __init__(self, k: "Lanes", value: Value, uniform: bool) -> None:
-        self.k, self.value, self.type = k, value, value.type
+        self.k = k
+        self.value = value
+        self.type = value.type
         self.uniform = uniform  # Known to be the same in every row.
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", swapped=True)
-    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __add__ = _operator("add")
+    __radd__ = _operator("add", swapped=True)
+    __sub__ = _operator("sub")
+    __rsub__ = _operator("sub", swapped=True)
+    __mul__ = _operator("mul")
+    __rmul__ = _operator("mul", swapped=True)
+    __truediv__ = _operator("fdiv")
+    __rtruediv__ = _operator("fdiv", swapped=True)
+    __floordiv__ = _operator("udiv")
+    __mod__ = _operator("urem")
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__ = __rxor__ = _operator("xor")
-    __lshift__, __rlshift__, __rshift__ = _operator("shl"), _operator("shl", swapped=True), _operator("shr")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __lshift__ = _operator("shl")
+    __rlshift__ = _operator("shl", swapped=True)
+    __rshift__ = _operator("shr")
+    __eq__ = _operator("eq")  # type: ignore[assignment]
+    __ne__ = _operator("ne")  # type: ignore[assignment]
+    __lt__ = _operator("lt")
+    __gt__ = _operator("lt", swapped=True)
+    __le__ = _operator("le")
+    __ge__ = _operator("le", swapped=True)
 
     def __neg__(self) -> "Lane":
         return self.k.apply("neg", self) if self.type[0] == "f" else 0 - self
@@ -71,10 +84,10 @@ class Lane:
     def dtype(self) -> np.dtype:
         return np.dtype(bool if self.type == "i1" else f"{self.type[0]}{self.value.bits // 8}")
 
-    def astype(self, dtype: Any) -> "Lane":
+    def astype(self, dtype: DTypeLike) -> "Lane":
         return self.to(_type_of(dtype))
 
-    def view(self, dtype: Any) -> "Lane":
+    def view(self, dtype: DTypeLike) -> "Lane":
         return self.k.lane(self.k.ops.bitcast(self.value, _type_of(dtype)), self.uniform)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
@@ -85,15 +98,20 @@ class Lane:
         return self.k.apply(names.get(function.__name__, function.__name__), *arguments)
 
 
-def _type_of(dtype: Any) -> str:
+def _type_of(dtype: DTypeLike) -> str:
     return f"{np.dtype(dtype).kind}{8 * np.dtype(dtype).itemsize}"
+
+
+# A lane, or a Python number that stands for itself in every row.
+Operand = Lane | float
 
 
 class Variable:
     """A lane that may change inside a loop. It keeps its first value's type."""
 
     def __init__(self, k: "Lanes", first: Lane) -> None:
-        self._k, self._type = k, first.type
+        self._k = k
+        self._type = first.type
         self._place = k.declare(first.value)
 
     @property
@@ -101,7 +119,7 @@ class Variable:
         return self._k.lane(self._k.recall(self._place, self._type), False)
 
     @value.setter
-    def value(self, new: Any) -> None:
+    def value(self, new: Operand) -> None:
         self._k.assign(self._place, self._k.lift(new, self._type).value)
 
 
@@ -117,10 +135,13 @@ class Array:
     """A tensor argument, indexed on every axis and never checked. Integers are read as i64, and half floats as f32."""
 
     def __init__(self, k: "Lanes", name: str, dtype: torch.dtype, strides: Sequence[int]) -> None:
-        self.k, self.name, self.dtype, self.strides = k, name, dtype, strides
+        self.k = k
+        self.name = name
+        self.dtype = dtype
+        self.strides = strides
         self.type = "i16" if dtype in _HALVES else stored_type(dtype)
 
-    def at(self, *indices: Any) -> Address:
+    def at(self, *indices: Operand) -> Address:
         """Axes left out are at zero."""
         k, pairs = self.k, list(zip(indices, self.strides[: len(indices)], strict=True))
         offset = k.lift(sum(index * stride for index, stride in pairs if not isinstance(index, Lane)), "i64")
@@ -129,22 +150,31 @@ class Array:
                 offset = offset + (index if stride == 1 else index * stride)
         return Address(self, sum(stride for index, stride in pairs if index is k.row), offset)
 
-    def __getitem__(self, indices: Any) -> Lane:
+    def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Lane:
         address = self.at(*(indices if isinstance(indices, tuple) else (indices,)))
         element = self.k.lane(self.k.load(address), address.offset.uniform and not address.row_stride)
         if self.dtype in _HALVES:
             return _widened(element.to("i32"), self.dtype)
-        if self.dtype.is_floating_point or self.dtype == torch.bool:
-            return element != 0 if self.dtype == torch.bool else element
+        if self.dtype == torch.bool:
+            return element != 0
+        if self.dtype.is_floating_point:
+            return element
         unsigned = not self.dtype.is_signed and self.dtype.itemsize < 8
         return element.to("i64") & (256**self.dtype.itemsize - 1) if unsigned else element.to("i64")
 
-    def __setitem__(self, indices: Any, value: Any) -> None:
+    def __setitem__(self, indices: Operand | tuple[Operand, ...], value: Operand) -> None:
         address = self.at(*(indices if isinstance(indices, tuple) else (indices,)))
         self.k.store(address, self.k.lift(value, self.type).value)
 
 
+def _default_type(number: float) -> str:
+    if isinstance(number, bool):
+        return "i1"
+    return "i64" if isinstance(number, int) else "f32"
+
+
 def _widened(bits: Lane, dtype: torch.dtype) -> Lane:
+    """A half float's bits, as the f32 of the same value."""
     if dtype == torch.bfloat16:
         return (bits << 16).view("f4")
     shifted = (bits & 0x7FFF) << 13
@@ -157,54 +187,59 @@ class Lanes(ABC):
 
     narrowest_bits = 8  # Of the integers that are worth computing in.
     row: Lane
-    ops: Any  # Has the `constant`, `apply`, `convert` and `bitcast` of an emitter's scope.
+    ops: Operations
 
     def __init__(self) -> None:
         self.condition: Lane | None = None
         self.operations = 0  # A guess at one row's work.
-        self._trips = 1
+        self._trips = 1  # How often the loops around the current line repeat it.
 
     def lane(self, value: Value, uniform: bool) -> Lane:
         self.operations += self._trips
         return Lane(self, value, uniform)
 
-    def lift(self, x: Any, type: str | None = None) -> Lane:
+    def lift(self, x: Operand, type: str | None = None) -> Lane:
         """A lane from a lane or a number. Unless told, Python's numbers are i1, i64 and f32."""
         if isinstance(x, Lane):
             return x.to(type or x.type)
-        type = type or ("i1" if isinstance(x, bool) else "i64" if isinstance(x, int) else "f32")
-        with np.errstate(over="ignore"):
-            number = signed(int(x)) if type[0] == "i" else float(np.float32(x) if type == "f32" else x)
+        type = type or _default_type(x)
+        number: float
+        if type[0] == "i":
+            number = signed(int(x))
+        else:
+            with np.errstate(over="ignore"):
+                number = float(np.float32(x) if type == "f32" else x)
         return Lane(self, self.ops.constant(number, type), True)
 
-    def apply(self, op: str, *operands: Any) -> Lane:
+    def apply(self, op: str, *operands: Operand) -> Lane:
         lanes = self._alike(operands)
         return self.lane(self.ops.apply(op, *(x.value for x in lanes)), all(x.uniform for x in lanes))
 
-    def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    def where(self, condition: Lane | bool, chosen: Operand, otherwise: Operand) -> Any:
+        """A lane, unless the condition is a Python bool: then one of the two, as it is."""
         if isinstance(condition, bool):
             return chosen if condition else otherwise
         lanes = [condition, *self._alike((chosen, otherwise))]
         return self.lane(self.ops.apply("select", *(x.value for x in lanes)), all(x.uniform for x in lanes))
 
-    def minimum(self, a: Any, b: Any) -> Lane:
+    def minimum(self, a: Operand, b: Operand) -> Lane:
         """`a` if either is NaN, here and in `maximum`."""
         return self.where(b < a, b, a)
 
-    def maximum(self, a: Any, b: Any) -> Lane:
+    def maximum(self, a: Operand, b: Operand) -> Lane:
         return self.where(b > a, b, a)
 
-    def clamp(self, x: Lane, low: Any, high: Any) -> Lane:
+    def clamp(self, x: Lane, low: Operand, high: Operand) -> Lane:
         return self.minimum(self.maximum(x, low), high)
 
-    def hash(self, *words: Any) -> Lane:
+    def hash(self, *words: Operand) -> Lane:
         """As `spec.md` defines it."""
         state = self.lift(0)
         for word in words:
             state = self.apply("mix", state ^ word)
         return state
 
-    def variable(self, first: Any, type: str | None = None) -> Variable:
+    def variable(self, first: Operand, type: str | None = None) -> Variable:
         return Variable(self, self.lift(first, type))
 
     def range(self, count: int | Lane) -> Iterator[Any]:
@@ -242,7 +277,7 @@ class Lanes(ABC):
         same = self.lane(self.compare_elements(a, b, count), False)
         return same if self.condition is None else same & self.condition
 
-    def _alike(self, operands: Sequence[Any]) -> list[Lane]:
+    def _alike(self, operands: Sequence[Operand]) -> list[Lane]:
         types = [x.type for x in operands if isinstance(x, Lane)] or [self.lift(x).type for x in operands]
         if any(isinstance(x, float | np.floating) for x in operands):
             types.append("f32")

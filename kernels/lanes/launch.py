@@ -76,7 +76,10 @@ class LaneKernel:
     """
 
     def __init__(self, function: Callable[..., None], lanes: int, block: int, serial: bool) -> None:
-        self.function, self.lanes, self.block, self.serial = function, lanes, block, serial
+        self.function = function
+        self.lanes = lanes
+        self.block = block
+        self.serial = serial
         _, *parameters = inspect.signature(function).parameters.values()
         tensors = [parameter for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
         self._tensor_names = [parameter.name for parameter in tensors]

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 from ..cpu import Machine, tensor_function
-from ..cpu.code import Function, Module, vector_literal, vector_type
+from ..cpu.code import Function, Module, Operand, vector_literal, vector_type
 from ..cpu.ops import VectorOps
 from ..cpu.tensor_function import TensorFunction
 from ..scope import Value
@@ -15,7 +14,9 @@ from .language import Address, Lane, Lanes
 class CpuLanes(Lanes):
     def __init__(self, machine: Machine, code: Function, lanes: int, first: str) -> None:
         super().__init__()
-        self.code, self.lanes, self.first = code, lanes, first
+        self.code = code
+        self.lanes = lanes
+        self.first = first  # The row in lane 0.
         self.ops = VectorOps(machine, code, lanes)
         rows = code(
             f"add {self._vector('i64')} {code.splat('i64', lanes, first)}, {vector_literal(range(lanes), 'i64')}"
@@ -79,8 +80,10 @@ class CpuLanes(Lanes):
         return self._from_each("i1", lambda lane: code(f"icmp eq i32 {code.load('i32', orders[lane])}, 0"))
 
     def loop(self, count: int | Value) -> Iterator[Value]:
-        stop: Any = count
-        if isinstance(count, Value):
+        stop: Operand
+        if isinstance(count, int):
+            stop = count
+        else:
             largest = f"llvm.vector.reduce.smax.v{self.lanes}i64"
             stop = self.code.intrinsic(largest, "i64", (self._vector("i64"), count.text))
         with self.code.loop(0, stop) as counter:
@@ -105,9 +108,11 @@ class CpuLanes(Lanes):
         return Value(self.code.vector_of(type, [scalar(lane) for lane in range(self.lanes)]), type)
 
     def _pointer(self, address: Address, lane: int) -> str:
-        code, (array, row_stride, offset) = self.code, address
+        code = self.code
+        array, row_stride, offset = address
         element = f"i{8 * array.dtype.itemsize}"
-        start = code.offset(f"%{array.name}", element, row_stride and code.i64("mul", self.first, row_stride))
+        first_row = code.i64("mul", self.first, row_stride) if row_stride else 0
+        start = code.offset(f"%{array.name}", element, first_row)
         start = code.offset(start, element, self._element(offset.value, 0 if offset.uniform else lane))
         return code.offset(start, element, lane * row_stride)
 
@@ -121,8 +126,11 @@ def build(emit: Callable[[Lanes], None], names: Sequence[str], lanes: int, seria
     module, machine = Module(), Machine.host()
     with tensor_function.defining(module, names, grain=lanes) as code:
         whole = code.i64("and", "%end", -lanes)
-        spans = [("%begin", whole, lanes), (code.i64("smax", whole, "%begin"), "%end", 1)]
-        for begin, end, step in spans[: 1 if lanes == 1 else 2]:
+        spans = [("%begin", whole, lanes)]
+        if lanes > 1:  # The rows that are left over go one at a time.
+            spans.append((code.i64("smax", whole, "%begin"), "%end", 1))
+        for begin, end, step in spans:
             with code.loop(begin, end, step) as first:
-                emit(k := CpuLanes(machine, code, step, first))
+                k = CpuLanes(machine, code, step, first)
+                emit(k)
     return TensorFunction(module, machine, len(names), 0 if serial else k.operations)

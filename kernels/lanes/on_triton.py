@@ -1,7 +1,6 @@
 """A lane kernel as Triton source."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from triton.compiler import CompiledKernel
@@ -27,11 +26,13 @@ _ELEMENTS_AT_ONCE = 2048
 
 
 class TritonLanes(Lanes):
+    ops: TritonOps
     narrowest_bits = 32
 
     def __init__(self, source: Source, block: int) -> None:
         super().__init__()
-        self.source, self.block = source, block
+        self.source = source
+        self.block = block
         self.ops = TritonOps([block])
         self.shares_rows = block != _THREADS  # Whether several threads may work on one row.
         self._read: set[str] = set()
@@ -86,12 +87,14 @@ class TritonLanes(Lanes):
         """Two runs of elements, a tile at a time: the pointers of each, and their mask."""
         run = max(1, _ELEMENTS_AT_ONCE // self.block)
 
-        def piece(start: Any, length: int) -> tuple[str, str, str]:
-            (left, inside, _), (right, _, _) = (self._tile(x, length, self._writing(), 1, start) for x in (a, b))
+        def piece(start: int | str, length: int) -> tuple[str, str, str]:
+            left, inside, _ = self._tile(a, length, self._writing(), start=start)
+            right, _, _ = self._tile(b, length, self._writing(), start=start)
             return left, right, f"({inside})"
 
-        for counter in self.loop(count // run) if count >= run else ():
-            yield piece(f"{counter.text} * {run}", run)
+        if count >= run:
+            for counter in self.loop(count // run):
+                yield piece(f"{counter.text} * {run}", run)
         if count % run:
             yield piece(count - count % run, count % run)
 
@@ -122,7 +125,9 @@ class TritonLanes(Lanes):
     def _pointer(self, address: Address) -> str:
         return f"({address.array.name} + (row * {address.row_stride} + {address.offset.value.text}))"
 
-    def _tile(self, address: Address, count: int, rows: str, stride: int = 1, start: Any = 0) -> tuple[str, str, str]:
+    def _tile(
+        self, address: Address, count: int, rows: str, stride: int = 1, start: int | str = 0
+    ) -> tuple[str, str, str]:
         """The pointers to `count` elements of each row, their mask, and their column numbers."""
         self.shares_rows = True
         columns = f"tl.arange(0, {1 << (count - 1).bit_length()})[None, :]"
@@ -134,7 +139,8 @@ class TritonProgram:
     def __init__(self, emit: Callable[[Lanes], None], names: Sequence[str], block: int) -> None:
         source = Source()
         with source.indented(f"def rows({', '.join(['n: tl.int64', *names])}):"):
-            emit(k := TritonLanes(source, block))
+            k = TritonLanes(source, block)
+            emit(k)
         self.block = block
         self.function = load_source(_HEADER + "\n".join(source.lines) + "\n")["rows"]
         # With one row for each thread, there is nothing to coalesce.

@@ -1,7 +1,7 @@
 """A traced function of the observation, such as a scripted player, as a lane kernel."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from simulacrum.fuser.ir.nodes import Node
 from simulacrum.fuser.passes import layout
@@ -10,20 +10,26 @@ from simulacrum.fuser.passes.plan import Plan
 from ..lanes import Array, Lane, LaneKernel, Lanes
 from ..scope import Scope, Value
 
-Places = Mapping[str, tuple[int, int]]  # For each field of the plan, which input has it, and from which column.
+
+class InputColumn(NamedTuple):
+    """Where a field of the plan starts among the kernel's inputs."""
+
+    input: int
+    column: int
 
 
-def hook_kernel(plan: Plan, places: Places) -> LaneKernel:
-    """Writes the plan's one observation, which has no loop. It takes that, the tables, and the [N, width] inputs."""
+def player_kernel(plan: Plan, columns: Mapping[str, InputColumn]) -> LaneKernel:
+    """Writes the plan's one observation, which must have no loop. Its inputs are [N, width]."""
 
-    def hook(k: Lanes, out: Array, *given: Array) -> None:
-        tables = {table.name: array for table, array in zip(plan.tables.values(), given, strict=False)}
-        scope = _LaneScope(k, plan, tables, {name: (given[len(tables) + at], x) for name, (at, x) in places.items()})
+    def player(k: Lanes, out: Array, tables: Sequence[Array], inputs: Sequence[Array]) -> None:
+        tables_by_name = {table.name: array for table, array in zip(plan.tables.values(), tables, strict=True)}
+        fields = {name: (inputs[start.input], start.column) for name, start in columns.items()}
+        scope = _LaneScope(k, plan, tables_by_name, fields)
         for write in plan.sweeps["reset"].view.outputs[0]:
             for column, node in enumerate(write.values, write.start):
                 out[k.row, column] = Lane(k, scope.value(node, out.type), node.is_const)
 
-    return LaneKernel(hook, lanes=8, block=128, serial=False)
+    return LaneKernel(player, lanes=8, block=128, serial=False)
 
 
 class _LaneScope(Scope):
@@ -31,9 +37,12 @@ class _LaneScope(Scope):
         self, k: Lanes, plan: Plan, tables: Mapping[str, Array], fields: Mapping[str, tuple[Array, int]]
     ) -> None:
         super().__init__(plan, in_loop=False)
-        self.k, self.tables, self.fields, self.narrowest_bits = k, tables, fields, k.narrowest_bits
+        self.k = k
+        self.tables = tables
+        self.fields = fields
+        self.narrowest_bits = k.narrowest_bits
 
-    def constant(self, number: Any, type: str) -> Value:
+    def constant(self, number: float, type: str) -> Value:
         return self.k.ops.constant(number, type)
 
     def apply(self, op: str, *operands: Value) -> Value:
@@ -52,7 +61,7 @@ class _LaneScope(Scope):
         return self.k.load(self.tables[array.name].at(Lane(self.k, self.value(node.args[0], "i64"), False)))
 
     def special(self, node: Node) -> Value:
-        raise AssertionError(f"a hook has no {node.op}")
+        raise AssertionError(f"a player has no {node.op}")
 
     def _unpacked(self, node: Node) -> Value:
         array, start = self.fields[node.attr.field]

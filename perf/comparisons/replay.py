@@ -94,7 +94,7 @@ COMPARISONS: list[Comparison] = [
         ("update", samples[:1] * (prioritized and kind == "small")),
     )
     for x in each(
-        f"replay-{kind}{'-prioritized' * prioritized}-{work}-vs-{rival}",
+        f"replay-{kind}{'-prioritized' if prioritized else ''}-{work}-vs-{rival}",
         1 if (rival, work) in (("sb3", "add"), ("torchrl", "update")) else 2,
         partial(_against, rival, work, kind, prioritized),
         sizes,

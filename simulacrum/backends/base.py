@@ -11,6 +11,7 @@ from simulacrum.contract.interface import Interface
 from simulacrum.contract.outputs import output_source
 from simulacrum.contract.snapshot import PackedRows
 from simulacrum.players.action_guide import ActionGuide, RulesActionGuide
+from simulacrum.rules.game import Game
 
 
 class Backend(ABC):
@@ -55,9 +56,10 @@ class Backend(ABC):
     def put_rows(self, saved: PackedRows, rows: Tensor) -> None:
         """`saved` has one row, or as many as `rows`."""
         fields = saved.fields()
-        self.write(
-            {name: x.index_put_((rows,), fields[name].to(x.device)) for name, x in self.read(list(fields)).items()}
-        )
+        state = self.read(list(fields))
+        for name, field in state.items():
+            field[rows] = fields[name].to(field.device)
+        self.write(state)
 
     def resized(self, n: int) -> "Backend":
         """Another batch of the same game with the same shared tunables, not yet started."""
@@ -71,10 +73,11 @@ class Backend(ABC):
     def guide(self) -> ActionGuide:
         tunables = [*self.game.shared, *self.game.row_tunables]
         backend = weakref.proxy(self)  # A cycle would keep the batch's memory until the next collection.
+        assert isinstance(self.game, Game)
         return RulesActionGuide(self.game, self.n, self.device, self.name != "torch", lambda: backend.read(tunables))
 
     def close(self) -> None:  # noqa: B027
-        pass
+        """Release whatever is not a tensor."""
 
     def check(self) -> None:  # noqa: B027
         """Wait for the device, and raise any error that it has recorded."""
@@ -86,14 +89,15 @@ class Backend(ABC):
     def read_all(self) -> dict[str, Tensor]:
         return self.read([*self.game.fields, *self.game.shared])
 
-    def empty_outputs(self, count: int | None = None) -> list[Tensor]:
-        specs = self.game.outputs[:count]
+    def empty_outputs(self) -> list[Tensor]:
+        specs = self.game.outputs
         return [torch.empty((self.n, *spec.shape), dtype=spec.dtype, device=self.device) for spec in specs]
 
     def empty_view(self) -> list[Tensor]:
         return self._views.take()
 
     def current_view(self) -> list[Tensor]:
+        """Every row's observation and situation, by a reset of no rows."""
         view = self.empty_view()
         self.reset(torch.zeros(self.n, dtype=torch.bool, device=self.device), view)
         return view

@@ -3,14 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from simulacrum.backends.base import Backend
 from simulacrum.backends.torch import TorchBackend
-from simulacrum.contract.outputs import as_view
 from simulacrum.errors import InvariantViolation, KernelMismatch
 from simulacrum.rules.game import Game
 from simulacrum.rules.runner import running_rules
@@ -25,22 +23,23 @@ def check_invariants(backend: TorchBackend, failures_dir: str | Path | None = No
             result = holds(rules)
         if not isinstance(result, Tensor) or (result.dtype, result.shape) != (torch.bool, (backend.n,)):
             raise TypeError(f"invariant {name!r} must return bool[N]")
-        if result.all():
-            continue
-        row = int((~result).nonzero()[0])
-        state: dict[str, Any] = {field: backend.buffers[field][row].tolist() for field in backend.game.fields}
-        message = (
-            f"invariant {name!r} is false in row {row} "
-            f"(instance seed {state['seeds']}, episode {state['episodes']}, t = {state['t']})"
-        )
-        if failures_dir is not None:
-            stem = f"{backend.game.name}-invariant{number}-{state['seeds'] % 2**64}-{state['episodes']}-{state['t']}"
-            path = Path(failures_dir, f"{stem}.json")
-            write_atomically(path, json.dumps({"invariant": name, "row": row, "state": state}).encode())
-            message += f"; its state is in {path}"
-        violation = InvariantViolation(message)
-        violation.row = row
-        raise violation
+        if not result.all():
+            raise _violation(backend, number, name, int((~result).nonzero()[0]), failures_dir)
+
+
+def _violation(
+    backend: TorchBackend, number: int, name: str, row: int, failures_dir: str | Path | None
+) -> InvariantViolation:
+    seed, episode, t = (int(backend.buffers[field][row]) for field in ("seeds", "episodes", "t"))
+    message = f"invariant {name!r} is false in row {row} (instance seed {seed}, episode {episode}, t = {t})"
+    if failures_dir is not None:
+        state = {field: backend.buffers[field][row].tolist() for field in backend.game.fields}
+        path = Path(failures_dir, f"{backend.game.name}-invariant{number}-{seed % 2**64}-{episode}-{t}.json")
+        write_atomically(path, json.dumps({"invariant": name, "row": row, "state": state}).encode())
+        message += f"; its state is in {path}"
+    violation = InvariantViolation(message)
+    violation.row = row
+    return violation
 
 
 class DebugBackend(Backend):
@@ -51,11 +50,12 @@ class DebugBackend(Backend):
 
     def __init__(self, backend: Backend, failures_dir: str | Path | None) -> None:
         super().__init__(backend.game, backend.n, backend.device)
-        self.name, self.failures_dir = backend.name, failures_dir
+        self.name = backend.name
+        self.failures_dir = failures_dir
         self.kernel = None if isinstance(backend, TorchBackend) else backend
         self.rules = backend if isinstance(backend, TorchBackend) else TorchBackend(self.game, self.n, self.device)
-        self.rules.runner.rules.debug = self.rules.newborn["debug"] = True
-        self.rules.inspect = lambda: check_invariants(self.rules, failures_dir)
+        self.rules.runner.rules.debug = self.rules.initial_attributes["debug"] = True
+        self.rules.on_state_change = lambda: check_invariants(self.rules, failures_dir)
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         self._run("restart", seeds, view)
@@ -85,8 +85,8 @@ class DebugBackend(Backend):
     def _run(self, call: str, argument: Tensor, out: Sequence[Tensor]) -> None:
         expected = out if self.kernel is None else [torch.empty_like(tensor) for tensor in out]
         getattr(self.rules, call)(argument, expected)
-        if "player" in self.game.situation:
-            self.game.check_players(as_view(self.game, expected)[1]["player"])
+        if (player := self.game.positions.player) is not None:
+            self.game.check_players(expected[player])
         if self.kernel is None:
             return
         getattr(self.kernel, call)(argument, out)

@@ -12,7 +12,9 @@ from simulacrum.errors import BAD_ENTRY, BAD_VALUE, FAULT_CODE, FAULT_ROW, RECOR
 class FaultLog:
     """One record on the device for each block of rows, and an alarm in host memory that the device can set."""
 
-    def __init__(self, actions: ActionSpec, blocks: int, device: torch.device, faults: Sequence[Exception] = ()):
+    def __init__(
+        self, actions: ActionSpec, blocks: int, device: torch.device, faults: Sequence[Exception] = ()
+    ) -> None:
         self.actions = actions
         self.faults = faults
         self.device = device
@@ -37,9 +39,13 @@ class FaultLog:
         records = self.records.to("cpu", copy=True)
         self.records.zero_()
         self.alarm.zero_()
-        for record in records[records[:, FAULT_CODE] > 0]:
-            raise in_row(self.faults[record[FAULT_CODE] - 1], int(record[FAULT_ROW]) - 1)
-        for record in records[records[:, BAD_ENTRY] > 0]:
+        with_fault = records[records[:, FAULT_CODE] > 0]
+        if len(with_fault) > 0:
+            record = with_fault[0]
+            raise in_row(self.faults[int(record[FAULT_CODE]) - 1], int(record[FAULT_ROW]) - 1)
+        with_bad_action = records[records[:, BAD_ENTRY] > 0]
+        if len(with_bad_action) > 0:
+            record = with_bad_action[0]
             value = record[BAD_VALUE].view(torch.float64) if self.actions.continuous else record[BAD_VALUE]
             outcome = "That was in an earlier step, which left the row as it was. This call did nothing."
             row, column = divmod(int(record[BAD_ENTRY]) - 1, self.actions.low.numel())

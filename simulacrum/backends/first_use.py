@@ -1,8 +1,7 @@
 """Runs a newly built kernel beside the torch rules on the CPU, across resets, before anyone relies on it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +11,10 @@ from simulacrum.backends.base import Backend
 from simulacrum.backends.torch import TorchBackend
 from simulacrum.errors import BadAction, KernelMismatch
 from simulacrum.fuser.ir.nodes import Cell, Interval
-from simulacrum.rules.game import CPU
+from simulacrum.rules.game import CPU, Game
 from simulacrum.support.tensors import first_difference
 
-_LONGEST_SKIP = 10_000
+_MAX_STEPS_SKIPPED = 10_000
 
 
 class _RulesFailed(Exception):
@@ -23,65 +22,77 @@ class _RulesFailed(Exception):
 
 
 def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps: int) -> None:
-    game: Any = kernel.game
-    n, parts = kernel.n, len(game.view)
-    rules = TorchBackend(game, n, CPU)
-    generator = torch.Generator().manual_seed(0)
-
-    def both(when: str, call: str, argument: Tensor, count: int | None) -> None:
-        expected, got = rules.empty_outputs(count), kernel.empty_outputs(count)
-        with _may_fail():
-            getattr(rules, call)(argument, expected)
-        getattr(kernel, call)(argument.to(kernel.device), got)
-        kernel.check()
-        _compare(kernel, when, game.output_names[:count], got, expected)
-
-    def advance(step: int) -> None:
-        if step == steps // 4:
-            both("at a masked reset", "reset", torch.rand(n, generator=generator, device="cpu") < 0.5, parts)
-        if step == steps // 2:  # Put some rows near the step counter's limit, where random play may never get.
-            low, high = limits.get(Cell("t", 0), (0, 0))
-            late = (high - torch.randint(max(1, steps // 2), (n,), generator=generator, device="cpu")).clamp(min=low)
-            t = torch.where(
-                (torch.arange(n, device="cpu") % 2 == 0) & (high <= _LONGEST_SKIP), late, rules.buffers["t"]
-            )
-            rules.write({"t": t})
-            kernel.write({"t": t.to(kernel.device)})
-        with _may_fail():
-            actions = game.actions.sample(n, generator, rules.runner.legal_mask())
-        both(f"at step {step}", "step", actions, None)
-        if step + 1 in (steps // 2, steps):
-            states = (list(each.read(list(game.fields)).values()) for each in (kernel, rules))
-            _compare(kernel, f"after step {step}", list(game.fields), *states)
-
+    """Raises `KernelMismatch` on any difference. `limits` has the interval of each integer in the state."""
+    check = _Check(kernel, limits, steps)
     started = False
     for step in range(steps):
         try:
             if not started:
-                both(
-                    "at the first reset", "restart", rng.instance_seed_torch(step, torch.arange(n, device="cpu")), parts
-                )
+                check.restart(seed=step)
             started = True
-            advance(step)
+            check.play(step)
         except _RulesFailed:
             started = False
 
 
+class _Check:
+    def __init__(self, kernel: Backend, limits: Mapping[Cell, Interval], steps: int) -> None:
+        assert isinstance(kernel.game, Game)
+        self.kernel = kernel
+        self.game = kernel.game
+        self.rules = TorchBackend(kernel.game, kernel.n, CPU)
+        self.limits = limits
+        self.steps = steps
+        self.rows = torch.arange(kernel.n, device=CPU)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def restart(self, seed: int) -> None:
+        self._call_both("restart", rng.instance_seed_torch(seed, self.rows), "at the first reset")
+
+    def play(self, step: int) -> None:
+        if step == self.steps // 4:
+            mask = torch.rand(len(self.rows), generator=self.generator, device=CPU) < 0.5
+            self._call_both("reset", mask, "at a masked reset")
+        if step == self.steps // 2:
+            self._skip_to_near_the_time_limit()
+        with _rules_may_fail():
+            actions = self.game.actions.sample(len(self.rows), self.generator, self.rules.runner.legal_mask())
+        self._call_both("step", actions, f"at step {step}")
+        if step + 1 in (self.steps // 2, self.steps):
+            names = list(self.game.fields)
+            got, expected = self.kernel.read(names), self.rules.read(names)
+            self._compare(names, got.values(), expected.values(), f"after step {step}")
+
+    def _skip_to_near_the_time_limit(self) -> None:
+        """In every other row, since random play may never get there."""
+        low, high = self.limits.get(Cell("t", 0), (0, 0))
+        steps_left = torch.randint(max(1, self.steps // 2), self.rows.shape, generator=self.generator, device=CPU)
+        skips = (self.rows % 2 == 0) & (high <= _MAX_STEPS_SKIPPED)
+        t = torch.where(skips, (high - steps_left).clamp(min=low), self.rules.buffers["t"])
+        self.rules.write({"t": t})
+        self.kernel.write({"t": t.to(self.kernel.device)})
+
+    def _call_both(self, method: str, argument: Tensor, when: str) -> None:
+        written = slice(None) if method == "step" else self.game.positions.view
+        expected, got = self.rules.empty_outputs()[written], self.kernel.empty_outputs()[written]
+        with _rules_may_fail():
+            getattr(self.rules, method)(argument, expected)
+        getattr(self.kernel, method)(argument.to(self.kernel.device), got)
+        self.kernel.check()
+        self._compare(self.game.output_names[written], got, expected, when)
+
+    def _compare(self, names: Iterable[str], got: Iterable[Tensor], expected: Iterable[Tensor], when: str) -> None:
+        if difference := first_difference(names, got, expected):
+            raise KernelMismatch(
+                f"the new {self.kernel.name} kernel for {self.game.name} differs from its torch rules {when}: "
+                f"{difference}. It was not used. Unless the rules depend on something outside their state, this is a "
+                'bug in simulacrum; backend="torch" avoids it'
+            )
+
+
 @contextmanager
-def _may_fail() -> Iterator[None]:
+def _rules_may_fail() -> Iterator[None]:
     try:
         yield
     except (IndexError, RuntimeError, BadAction) as error:
         raise _RulesFailed from error
-
-
-def _compare(
-    kernel: Backend, when: str, names: Sequence[str], got: Sequence[Tensor], expected: Sequence[Tensor]
-) -> None:
-    difference = first_difference(names, got, expected)
-    if difference:
-        raise KernelMismatch(
-            f"the new {kernel.name} kernel for {kernel.game.name} differs from its torch rules {when}: {difference}. "
-            "It was not used. Unless the rules depend on something outside their state, this is a bug in "
-            'simulacrum; backend="torch" avoids it'
-        )

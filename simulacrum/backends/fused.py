@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,10 +20,13 @@ from simulacrum.fuser.ir.nodes import Cell, Interval
 from simulacrum.fuser.passes.layout import StateLayout
 from simulacrum.fuser.passes.plan import Plan, Target, make_plan
 from simulacrum.fuser.tracing.trace import trace
+from simulacrum.kernels.cpu import CpuTuning
+from simulacrum.kernels.gpu.definition import GpuTuning
 from simulacrum.rules.game import Game
 from simulacrum.support import cache
 
-Limits = Mapping[Cell, Interval]
+Limits = Mapping[Cell, Interval]  # The interval of each integer in the state.
+Tuning = TypeVar("Tuning", CpuTuning, GpuTuning)
 
 
 class Launcher(ABC):
@@ -44,7 +47,7 @@ class Launcher(ABC):
         """Compute again whatever is stored but follows from the state."""
 
     def check(self) -> None:  # noqa: B027
-        pass
+        """Wait for the device, and raise any error that it has recorded."""
 
     def raise_if_bad(self, actions: Tensor) -> None:
         """Finds what was wrong with some actions. It reads the device, so it is for the CPU."""
@@ -55,15 +58,17 @@ class Launcher(ABC):
         game.actions.raise_if_bad(actions, game.mask_in(view))
 
 
-class EnvKernel(ABC):
+class EnvKernel(ABC, Generic[Tuning]):
+    """A game's step and reset as code for one backend, at one tuning. It holds no state."""
+
     backend: str
     game: Game
     layout: StateLayout
     # Whether the kernel's reset, run on any state, is also the reset of newly built rules.
     restarts_alone: bool
-    check_rows: int
+    check_rows: int  # The size of the check before first use.
     check_steps: int
-    tuning: Any  # A named tuple of ints.
+    tuning: Tuning
     choices: Mapping[str, Sequence[int]]  # For each of its fields, the values that autotune may try.
 
     @abstractmethod
@@ -79,16 +84,18 @@ class EnvKernel(ABC):
     def key(self, device: torch.device) -> str:
         return cache.key_of(self.identity(), self.hardware(device), self.versions())
 
-    def allows(self, tuning: Any) -> bool:
-        pairs = zip(tuning._fields, tuning, self.tuning, strict=True)
-        return all(value == default or value in self.choices[name] for name, value, default in pairs)
+    def allows(self, tuning: Tuning) -> bool:
+        """Whether each of its settings is the default or among the `choices`."""
+        settings = zip(tuning._fields, tuning, self.tuning, strict=True)
+        return all(value == default or value in self.choices[name] for name, value, default in settings)
 
-    def neighbours(self, tuning: Any) -> list[Any]:
-        """Tunings that differ in one setting, the nearest values of each first."""
+    def neighbours(self, tuning: Tuning) -> list[Tuning]:
+        """Tunings that differ in one setting. First come those with either of the two nearest values of any setting."""
         ranked = []
         for name, values in self.choices.items():
             current = getattr(tuning, name)
-            for rank, value in enumerate(sorted(values, key=lambda x: abs(math.log((x + 0.5) / (current + 0.5))))):
+            nearest_first = sorted(values, key=lambda value: abs(math.log((value + 0.5) / (current + 0.5))))
+            for rank, value in enumerate(nearest_first):
                 ranked.append(((rank + 1) // 2, tuning._replace(**{name: value})))
         return [neighbour for _, neighbour in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -117,6 +124,7 @@ _checked: set[str] = set()
 
 
 def ensure_checked(kernel: EnvKernel, device: torch.device) -> None:
+    """Compares the kernel with the torch rules, unless this process or the cache says that it has passed before."""
     key = kernel.key(device)
     if key in _checked or cache.read(key) is not None:
         return
@@ -127,7 +135,7 @@ def ensure_checked(kernel: EnvKernel, device: torch.device) -> None:
 
 class FusedBackend(Backend):
     game: Game
-    _key: str
+    _form: str | None
 
     def __init__(
         self, kernel: EnvKernel, n: int, device: torch.device, widen: Callable[[Limits], EnvKernel] | None
@@ -135,7 +143,7 @@ class FusedBackend(Backend):
         super().__init__(kernel.game, n, device)
         self.name = kernel.backend
         self._widen = widen
-        self._adopt(kernel, kernel.launcher(n, device))
+        self._use(kernel)
         self.action_dtypes = self.game.actions.kernel_dtypes
         if self.game.row_tunables:
             tunables = self.game.runner(n, device).tunables()
@@ -174,10 +182,10 @@ class FusedBackend(Backend):
 
     def take_rows(self, rows: Tensor) -> PackedRows:
         unpack = functools.partial(unpack_rows, self.game, self.kernel.layout)
-        return PackedRows(self._form(), self.launcher.memory.take(rows), unpack)
+        return PackedRows(self._packed_form(), self.launcher.memory.take(rows), unpack)
 
     def put_rows(self, saved: PackedRows, rows: Tensor) -> None:
-        if saved.form == self._form():
+        if saved.form == self._packed_form():
             self.launcher.memory.put(saved.tensors, rows)
         else:
             super().put_rows(saved, rows)
@@ -188,32 +196,37 @@ class FusedBackend(Backend):
     def _with_rows(self, n: int) -> Backend:
         return FusedBackend(self.kernel, n, self.device, self._widen)
 
-    def _form(self) -> str:
-        self._key = self._key or self.kernel.key(self.device) + str(self.device)
-        return self._key
+    def _packed_form(self) -> str:
+        """Names this packing, so that a snapshot can be copied as it is into any backend that has the same."""
+        if self._form is None:
+            self._form = self.kernel.key(self.device) + str(self.device)
+        return self._form
 
     def state_traffic(self) -> int:
         return self.kernel.layout.traffic
 
-    def _adopt(self, kernel: EnvKernel, launcher: Launcher) -> None:
-        self.kernel, self.launcher, self._key = kernel, launcher, ""
-        self.step = launcher.step  # type: ignore[method-assign]  # One call less on the hot path.
+    def _use(self, kernel: EnvKernel) -> None:
+        self.launcher = kernel.launcher(self.n, self.device)
+        self.kernel = kernel
+        self._form = None
+        self.step = self.launcher.step  # type: ignore[method-assign]  # One call less on the hot path.
 
     def _rebuild(self, excess: Limits) -> None:
-        (cell, span), limits = next(iter(excess.items())), self.kernel.layout.limits
+        """Changes to a kernel that can hold these intervals too. All state must then be written."""
+        limits = self.kernel.layout.limits
         if self._widen is None or self.launcher.captured:
+            cell, span = next(iter(excess.items()))
             raise ValueError(
                 f"state field {cell.field!r} spans {list(span)}, outside the {list(limits[cell])} that this kernel "
                 "was built for, and a CUDA graph holds that kernel. Load the state before capturing"
             )
-        # Rounded out to powers of two, so that a slowly growing value does not rebuild at every load.
-        wider = {
-            cell: hull(
-                limits[cell],
-                (-(2 ** (~low).bit_length()) if low < 0 else 0, 2 ** max(high, 0).bit_length() - 1),
-            )
-            for cell, (low, high) in excess.items()
-        }
+        wider = {cell: hull(limits[cell], _rounded_out(span)) for cell, span in excess.items()}
         kernel = self._widen(limits | wider)
         ensure_checked(kernel, self.device)
-        self._adopt(kernel, kernel.launcher(self.n, self.device))
+        self._use(kernel)
+
+
+def _rounded_out(span: Interval) -> Interval:
+    """To powers of two, so that a slowly growing value does not need a new kernel at every load."""
+    low, high = span
+    return -(2 ** (~low).bit_length()) if low < 0 else 0, 2 ** max(high, 0).bit_length() - 1

@@ -14,8 +14,10 @@ from simulacrum.rules.game import Game
 
 
 def guarded(array: MemoryArray, rows: int, device: torch.device) -> Tensor:
+    """[rows, size], with spare zeros on both sides, so that a loop may read the first or last row shifted."""
     guard = guard_elements(array.size)
-    return torch.zeros(rows * array.size + 2 * guard, dtype=array.dtype, device=device)[guard:-guard].view(rows, -1)
+    padded = torch.zeros(rows * array.size + 2 * guard, dtype=array.dtype, device=device)
+    return padded[guard:-guard].view(rows, -1)
 
 
 class Memory:
@@ -24,7 +26,9 @@ class Memory:
     def __init__(
         self, game: Game, layout: StateLayout, n: int, device: torch.device, tables: Mapping[str, Tensor]
     ) -> None:
-        self.game, self.layout, self.n = game, layout, n
+        self.game = game
+        self.layout = layout
+        self.n = n
         self.blocks = -(-n // layout.lanes)
         self.rows = self.blocks * layout.lanes
         self.tensors = {
@@ -61,35 +65,43 @@ class Memory:
 
     def take(self, rows: Tensor) -> dict[str, Tensor]:
         """Some rows as they are packed, each tensor [rows, ...]."""
-        taken = self.room_for(count := rows.shape[0])
+        count = rows.shape[0]
+        taken = self.room_for(count)
         self._take(count, *taken.values(), rows.contiguous())
         return taken
 
     def put(self, taken: Mapping[str, Tensor], rows: Tensor) -> None:
         """`taken` has one row, or as many as `rows`."""
-        count, copies = rows.shape[0], [taken[name] for name in self._by_row]
+        count = rows.shape[0]
+        copies = [taken[name].contiguous() for name in self._by_row]
         if copies[0].shape[0] == count:
-            self._put(count, *(x.contiguous() for x in copies), rows.contiguous())
+            self._put(count, *copies, rows.contiguous())
         else:
-            copies = [x.contiguous().expand(count, -1) for x in copies]
+            copies = [copy.expand(count, -1) for copy in copies]
             self.mover(copies, back=True)(count, *copies, rows.contiguous())
 
     def room_for(self, count: int) -> dict[str, Tensor]:
-        return {name: x.new_empty((count, x.shape[1])) for name, x in self._by_row.items()}
+        """Empty tensors for `count` packed rows."""
+        return {name: tensor.new_empty((count, tensor.shape[1])) for name, tensor in self._by_row.items()}
 
     def mover(self, copies: Iterable[Tensor], back: bool, bound: bool = False) -> Callable[..., object]:
-        """Gives a call that takes a count, tensors like `copies` unless those are `bound`, and the row numbers."""
-        layout, state, copies = self.layout, list(self._by_row.values()), list(copies)
-        kernel = snapshots.move.prepare(
-            *state,
-            *copies,
-            state[0].new_empty(1, dtype=torch.int64),
+        """Gives a call that copies rows out of the state, or `back` into it.
+
+        The call takes the number of rows, then tensors like `copies` unless those are `bound`, then the row numbers.
+        """
+        layout = self.layout
+        banks = [self.tensors[name] for name in layout.banks]
+        return snapshots.move.partial(
+            ["rows"] if bound else ["copies", "rows"],
+            banks=banks,
+            large_fields=[self.tensors[array.name] for array in layout.arrays.values()],
+            copies=list(copies),
+            rows=banks[0].new_empty(1, dtype=torch.int64),
             block_rows=layout.lanes,
             planes=tuple(bank.planes for bank in layout.banks.values()),
             sizes=tuple(array.size for array in layout.arrays.values()),
-            back=back,
+            into_state=back,
         )
-        return kernel.given(*state, *copies * bound)
 
     @functools.cached_property
     def _take(self) -> Callable[..., object]:
@@ -103,15 +115,21 @@ class Memory:
         """The cells whose values lie outside what the kernel assumes, with the interval that they span."""
         excess = {}
         for name, tensor in state.items():
-            size = self.game.fields[name].size if name in self.game.fields else 0
-            cells = [Cell(name, -1)] if name in self.layout.arrays else [Cell(name, at) for at in range(size)]
+            cells = self._cells_of(name)
             if name in self.game.row_tunables or not any(cell in self.layout.limits for cell in cells):
                 continue
             columns = tensor.reshape(-1, len(cells))
-            for cell, *span in zip(cells, columns.amin(0).tolist(), columns.amax(0).tolist(), strict=True):
-                if not contains(self.layout.limits[cell], (span[0], span[1])):
-                    excess[cell] = (int(span[0]), int(span[1]))
+            for cell, low, high in zip(cells, columns.amin(0).tolist(), columns.amax(0).tolist(), strict=True):
+                if not contains(self.layout.limits[cell], (low, high)):
+                    excess[cell] = (int(low), int(high))
         return excess
+
+    def _cells_of(self, name: str) -> list[Cell]:
+        """A large field counts as one cell, since all its elements have the same limits. A shared tunable has none."""
+        if name in self.layout.arrays:
+            return [Cell(name, -1)]
+        size = self.game.fields[name].size if name in self.game.fields else 0
+        return [Cell(name, at) for at in range(size)]
 
     def _plane(self, slot: BitField) -> Tensor:
         return self.tensors[slot.word.bank][:, slot.word.plane]
@@ -140,7 +158,8 @@ class Memory:
 
 def unpack_rows(game: Game, layout: StateLayout, taken: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The spec's fields of rows from `Memory.take`."""
-    some = next(iter(taken.values()))
-    memory = Memory(game, layout, max(1, len(some)), some.device, {})
-    memory.put(taken, torch.arange(len(some), device=some.device))
-    return {name: memory.read(name)[: len(some)] for name in game.fields}
+    first = next(iter(taken.values()))
+    count, device = len(first), first.device
+    memory = Memory(game, layout, max(1, count), device, {})
+    memory.put(taken, torch.arange(count, device=device))
+    return {name: memory.read(name)[:count] for name in game.fields}

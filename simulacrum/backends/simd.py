@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Sequence
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from simulacrum.kernels import cpu
 from simulacrum.rules.game import CPU
 from simulacrum.support import cache
 
+_TILE_BYTES = 2**18
 _REWRITES = (
     rewrites.sum_in_integers,
     rewrites.remainder_in_limbs,
@@ -29,22 +29,31 @@ _REWRITES = (
 
 
 def target_for(machine: cpu.Machine) -> Target:
-    narrow = [rewrites.conversion_in_halves] if machine.vector_bits < 512 else []
-    no_permutes = [rewrites.table_as_selects] if machine.vector_bits < 256 else []
-    return Target(word_bits=8, rewrites=(*_REWRITES, *narrow, *no_permutes), holds_bad_rows=False)
+    chosen: list[rewrites.Rewrite] = list(_REWRITES)
+    if machine.vector_bits < 512:  # No conversions between int64 and floats.
+        chosen.append(rewrites.conversion_in_halves)
+    if machine.vector_bits < 256:  # No permutes to read a table with.
+        chosen.append(rewrites.table_as_selects)
+    return Target(word_bits=8, rewrites=tuple(chosen), holds_bad_rows=False)
 
 
 def default_tuning(plan: Plan, machine: cpu.Machine) -> cpu.CpuTuning:
     # Wide programs hold more values than there are registers anyway, and fewer lanes compile faster.
     # A load for each lane is a loop above 8 lanes, and LLVM's time grows with the square of the loops.
     loads = sum(node.op in ("read", "element") for node in walk(plan.sweeps["step"].roots()))
-    lanes = 8 if loads > 100 or plan.operations >= 5000 else 32 if plan.operations < 1500 else 16
+    if loads > 100 or plan.operations >= 5000:
+        lanes = 8
+    elif plan.operations >= 1500:
+        lanes = 16
+    else:
+        lanes = 32
     row_bytes = plan.layout.bytes_per_row + sum(spec.nbytes for spec in plan.game.outputs)
-    tile = max(lanes, min(2048, 2 ** (2**18 // row_bytes).bit_length() // 2))
-    return cpu.CpuTuning(lanes, min(lanes, 8 if machine.vector_bits > 128 and not plan.layout.arrays else 4), tile)
+    rows_in_cache = 2 ** (_TILE_BYTES // row_bytes).bit_length() // 2  # Rounded down to a power of two.
+    reset_lanes = 8 if machine.vector_bits > 128 and not plan.layout.arrays else 4
+    return cpu.CpuTuning(lanes, min(lanes, reset_lanes), tile=max(lanes, min(2048, rows_in_cache)))
 
 
-class SimdKernel(EnvKernel):
+class SimdKernel(EnvKernel[cpu.CpuTuning]):
     backend = "simd"
     check_steps = 48
     choices = MappingProxyType(
@@ -67,7 +76,9 @@ class SimdKernel(EnvKernel):
         self.machine = machine or cpu.Machine.host()
         self.plan = fusion.plan(target_for(self.machine), at_least)
         self.tuning = tuning or default_tuning(self.plan, self.machine)
-        self.game, self.layout, self.restarts_alone = fusion.game, self.plan.layout, fusion.restarts_alone
+        self.game = fusion.game
+        self.restarts_alone = fusion.restarts_alone
+        self.layout = self.plan.layout
         self.layout.lanes = self.tuning.lanes
         # Some whole blocks and a short one. The torch rules are slow on a large grid, so that gets fewer.
         self.check_rows = (3 if self.layout.bytes_per_row < 2048 else 1) * self.tuning.lanes + 5
@@ -82,7 +93,7 @@ class SimdKernel(EnvKernel):
     def versions(self) -> dict[str, str]:
         return {"llvmlite": cpu.llvm_version(), "torch": str(torch.__version__)}
 
-    def allows(self, tuning: Any) -> bool:
+    def allows(self, tuning: cpu.CpuTuning) -> bool:
         """A winner's threads are only a cap, so it still holds when torch is allowed fewer."""
         return tuning.threads >= 0 and tuning.tile >= tuning.lanes and super().allows(tuning._replace(threads=0))
 
@@ -128,17 +139,17 @@ class SimdLauncher(Launcher):
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         given, dtype = actions.data_ptr(), self._dtype_numbers[actions.dtype]
         if len(out) == 5:  # Nearly always. Spelled out, a small batch's step is a tenth quicker.
-            a, b, c, d, e = out
+            obs, reward, terminated, truncated, final_obs = out
             table = self._step_table(
                 self._n,
                 self._pointers_address,
                 given,
                 dtype,
-                a.data_ptr(),
-                b.data_ptr(),
-                c.data_ptr(),
-                d.data_ptr(),
-                e.data_ptr(),
+                obs.data_ptr(),
+                reward.data_ptr(),
+                terminated.data_ptr(),
+                truncated.data_ptr(),
+                final_obs.data_ptr(),
             )
         else:
             table = self._step_table(self._n, self._pointers_address, given, dtype, *map(_address, out))

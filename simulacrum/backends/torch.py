@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,23 +25,23 @@ class TorchBackend(Backend):
         self.runner = game.runner(n, device)
         self.log = FaultLog(game.actions, 1, device) if device.type == "cuda" else None
         # Called whenever the state has changed: after a reset, and after a move but before its reset.
-        self.inspect: Callable[[], None] = lambda: None
+        self.on_state_change: Callable[[], None] = lambda: None
 
         specs = {**game.fields, "keys": game.fields["seeds"]}
         self.buffers = {k: torch.zeros((n, *s.shape), dtype=s.dtype, device=device) for k, s in specs.items()}
         self.tunables = {name: tensor.clone() for name, tensor in self.runner.tunables().items()}
         self.buffers.update(self.tunables)
-        self.newborn = dict(vars(self.runner.rules))
+        self.initial_attributes = dict(vars(self.runner.rules))
         self.started = False
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         attributes = vars(self.runner.rules)
         before = dict(attributes)
         attributes.clear()
-        attributes.update({name: _renewed(value) for name, value in self.newborn.items()})
+        attributes.update({name: _fresh_copy(value) for name, value in self.initial_attributes.items()})
         self.runner.bind({**self.tunables, "seeds": seeds.clone(), "episodes": torch.full_like(seeds, -1)})
         self.runner.start(torch.ones_like(seeds, dtype=torch.bool))
-        self.settle()
+        self._store_state()
         if self.started and self.device.type == "cuda":
             _keep_addresses(before, attributes, self.buffers)
         self.started = True
@@ -50,21 +49,21 @@ class TorchBackend(Backend):
 
     def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         self.runner.start(mask)
-        self.settle()
+        self._store_state()
         self._observe(view)
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
-        parts, seen = len(self.game.observation), len(self.game.view)
-        view, results, final_obs = out[:seen], out[seen:-parts], out[-parts:]
+        at = self.game.positions
+        view, results, final_obs = out[at.view], out[at.transition], out[at.final_obs]
         if self.log is None:
             self.game.actions.raise_if_bad(actions, self.runner.legal_mask())
             self._play(actions, results)
         else:
             self._play_good_rows(self.log, actions, results)
-        self.inspect()
+        self.on_state_change()
         _copy(final_obs, list(self.runner.observe().values()))
-        done = results[1] | results[2]
-        if self.log is not None or done.any():
+        done = out[at.terminated] | out[at.truncated]
+        if self.log is not None or done.any():  # A GPU resets in any case, since asking would wait for it.
             self.reset(done, view)
         else:
             _copy(view, [*final_obs, *self.runner.situation().values()])
@@ -90,9 +89,10 @@ class TorchBackend(Backend):
 
     def _play(self, actions: Tensor, results: Sequence[Tensor]) -> None:
         _copy(results, self.runner.play(actions).tensors())
-        self.settle()
+        self._store_state()
 
     def _play_good_rows(self, log: FaultLog, actions: Tensor, results: Sequence[Tensor]) -> None:
+        """On a GPU: a row with a bad action plays a valid one, and its state and results are then put back."""
         if log.alarm_view[0]:
             log.check()
         spec, legal = self.runner.actions, self.runner.legal_mask()
@@ -107,10 +107,10 @@ class TorchBackend(Backend):
             result.masked_fill_(by_row(bad, result), 0)
 
     def _observe(self, view: Sequence[Tensor]) -> None:
-        self.inspect()
+        self.on_state_change()
         _copy(view, self.runner.view())
 
-    def settle(self) -> None:
+    def _store_state(self) -> None:
         """Move whatever the rules rebound into our buffers, so that no two fields share memory."""
         self.game.check_state(self.runner.state())
         ours = {buffer.untyped_storage().data_ptr() for buffer in self.buffers.values()}
@@ -134,11 +134,13 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             target.copy_(source.detach())
 
 
-def _renewed(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else copy.copy(value) if type(value) in (list, dict) else value
+def _fresh_copy(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.clone()
+    return copy.copy(value) if type(value) in (list, dict) else value
 
 
-def _keep_addresses(before: Mapping[str, Any], attributes: dict[str, Any], state: Mapping[str, Tensor]) -> None:
+def _keep_addresses(before: Mapping[str, object], attributes: dict[str, object], state: Mapping[str, Tensor]) -> None:
     """Put rebuilt constants back where they were, since a captured graph still reads them there."""
     for name, old in before.items():
         new = attributes.get(name)

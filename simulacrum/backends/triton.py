@@ -1,9 +1,9 @@
 """The `triton` backend: one launch a step, with no wait for the device. Importing this imports Triton."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
 
 import torch
 import triton
@@ -13,51 +13,56 @@ from simulacrum.backends.faults import FaultLog
 from simulacrum.backends.fused import EnvKernel, Fusion, Launcher, Limits
 from simulacrum.backends.memory import Memory, guarded
 from simulacrum.envs import registry
-from simulacrum.kernels.gpu import compiling, definition, generate, triton_parts
+from simulacrum.kernels.gpu import compiling, generate, triton_parts
+from simulacrum.kernels.gpu.definition import GpuTuning, KernelDefinition, narrow_tuning
 from simulacrum.rules.game import Game
 
 _MAX_OPERATIONS_TO_COALESCE = 1200
+_POWERS_OF_TWO = [2**power for power in range(12)]
 
 
-def hand_written_kernel(game: Game, n: int, tuning: definition.GpuTuning | None = None) -> "TritonKernel | None":
-    entry = registry.entry_of(game.rules)
-    made = (
-        entry
-        and entry.triton_kernel
-        and registry.load(entry.triton_kernel)(game, tuning or definition.narrow_tuning(n))
-    )
-    return TritonKernel(game, made, restarts_alone=True) if made else None
+def hand_written_kernel(game: Game, n: int, tuning: GpuTuning | None = None) -> "TritonKernel | None":
+    """None if the game has none, or its settings do not fit that kernel."""
+    built_in = registry.entry_of(game.rules)
+    if built_in is None or built_in.triton_kernel is None:
+        return None
+    definition = registry.load(built_in.triton_kernel)(game, tuning or narrow_tuning(n))
+    return TritonKernel(game, definition, restarts_alone=True) if definition else None
 
 
-def generated_kernel(
-    fusion: Fusion, n: int, at_least: Limits, tuning: definition.GpuTuning | None = None
-) -> "TritonKernel":
+def generated_kernel(fusion: Fusion, n: int, at_least: Limits, tuning: GpuTuning | None = None) -> "TritonKernel":
     plan = fusion.plan(generate.TARGET, at_least)
-    made = generate.generate(plan, tuning or generate.default_tuning(plan, n))
-    return TritonKernel(fusion.game, made, fusion.restarts_alone)
+    definition = generate.generate(plan, tuning or generate.default_tuning(plan, n))
+    return TritonKernel(fusion.game, definition, fusion.restarts_alone)
 
 
-class TritonKernel(EnvKernel):
+class TritonKernel(EnvKernel[GpuTuning]):
     backend = "triton"
+    choices = MappingProxyType(
+        {"block": _POWERS_OF_TWO[3:], "store_run": (1, 4, 8), "warps": (1, 2, 4, 8), "reset_lanes": _POWERS_OF_TWO}
+    )
 
-    def __init__(self, game: Game, made: definition.KernelDefinition, restarts_alone: bool) -> None:
-        self.game, self.design, self.layout, self.restarts_alone = game, made, made.layout, restarts_alone
-        self.check_rows = made.tuning.block + 5
+    def __init__(self, game: Game, definition: KernelDefinition, restarts_alone: bool) -> None:
+        self.game = game
+        self.definition = definition
+        self.restarts_alone = restarts_alone
+        self.layout = definition.layout
+        self.tuning = definition.tuning
+        self.functions = definition.functions()
+        self.check_rows = self.tuning.block + 5  # A whole block and a short one.
         self.check_steps = 4 if compiling.interpreting() else 48
-        self.functions, self.tuning = made.functions(), made.tuning
-        # Left to itself, ptxas spills a few values of a wide kernel to keep to 128 registers.
         self.options = compiling.CompileOptions(
-            made.tuning.warps, made.operations <= _MAX_OPERATIONS_TO_COALESCE, made.most_registers
+            warps=self.tuning.warps,
+            coalesce=definition.operations <= _MAX_OPERATIONS_TO_COALESCE,
+            max_registers=definition.max_registers,
         )
-        sizes = [2**power for power in range(12)]
-        self.choices = {"block": sizes[3:], "store_run": (1, 4, 8), "warps": sizes[:4], "reset_lanes": sizes}
 
     def identity(self) -> object:
         """Without comments, which name lines of the rules and so change when nothing else has."""
-        made = self.design
-        code = [line for line in made.source.splitlines() if not line.lstrip().startswith("#")]
-        tables = [hashlib.sha256(table.numpy().tobytes()).digest() for table in made.tables.values()]
-        return code, Path(triton_parts.__file__).read_bytes(), made.constants, made.tuning, tables
+        definition = self.definition
+        code = [line for line in definition.source.splitlines() if not line.lstrip().startswith("#")]
+        tables = [hashlib.sha256(table.numpy().tobytes()).digest() for table in definition.tables.values()]
+        return code, Path(triton_parts.__file__).read_bytes(), definition.constants, definition.tuning, tables
 
     def hardware(self, device: torch.device) -> str:
         return "Triton's interpreter" if compiling.interpreting() else torch.cuda.get_device_name(device)
@@ -65,17 +70,16 @@ class TritonKernel(EnvKernel):
     def versions(self) -> dict[str, str]:
         return {"triton": triton.__version__, "torch": str(torch.__version__)}
 
-    def allows(self, tuning: Any) -> bool:
+    def allows(self, tuning: GpuTuning) -> bool:
         return tuning.reset_lanes <= tuning.block and super().allows(tuning)
 
-    def neighbours(self, tuning: Any) -> list[Any]:
+    def neighbours(self, tuning: GpuTuning) -> list[GpuTuning]:
         """First the same rows a thread on more or fewer warps, and resetting every lane."""
         scaled = [
-            definition.GpuTuning(
-                tuning.block * warps // tuning.warps,
-                warps,
-                max(1, tuning.reset_lanes * warps // tuning.warps),
-                tuning.store_run,
+            tuning._replace(
+                block=tuning.block * warps // tuning.warps,
+                warps=warps,
+                reset_lanes=max(1, tuning.reset_lanes * warps // tuning.warps),
             )
             for warps in self.choices["warps"]
         ]
@@ -89,17 +93,18 @@ class TritonKernel(EnvKernel):
 
 class TritonLauncher(Launcher):
     def __init__(self, kernel: TritonKernel, n: int, device: torch.device) -> None:
-        game, made = kernel.game, kernel.design
-        self.kernel, self.device = kernel, device
-        self.memory = memory = Memory(game, made.layout, n, device, made.tables)
-        self.log = FaultLog(game.actions, memory.blocks, device, made.faults)
-        scratch = [guarded(array, memory.rows, device) for array in made.scratch]
+        game, definition = kernel.game, kernel.definition
+        self.kernel = kernel
+        self.device = device
+        self.memory = memory = Memory(game, definition.layout, n, device, definition.tables)
+        self.log = FaultLog(game.actions, memory.blocks, device, definition.faults)
+        scratch = [guarded(array, memory.rows, device) for array in definition.scratch]
         finished = torch.empty(memory.rows, dtype=torch.int16, device=device)
         tensors = [*memory.tensors.values(), *scratch, finished, self.log.records, self.log.alarm]
-        self._fixed = (*tensors, n, *made.constants)
+        self._fixed = (*tensors, n, *definition.constants)
         # Addresses spare the launcher a driver query for each pointer. The alarm is host memory, and needs one.
-        self._fixed_addresses = (*map(Tensor.data_ptr, tensors[:-1]), self.log.alarm, n, *made.constants)
-        self._runs: dict[tuple[Any, ...], Callable[..., None]] = {}
+        self._fixed_addresses = (*map(Tensor.data_ptr, tensors[:-1]), self.log.alarm, n, *definition.constants)
+        self._runs: dict[Hashable, Callable[..., None]] = {}  # By function, input dtype and alignment.
         self._interpreting = compiling.interpreting()
 
     def usual_arguments(self, name: str) -> tuple[object, ...]:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 import simulacrum
-from simulacrum.backends.fused import EnvKernel, ensure_checked
+from simulacrum.backends.fused import EnvKernel, Tuning, ensure_checked
+from simulacrum.kernels.cpu import CpuTuning
+from simulacrum.kernels.gpu.definition import GpuTuning
 from simulacrum.support import cache
 from simulacrum.support.files import write_atomically
 
@@ -33,7 +35,7 @@ def _versions(kernel: EnvKernel) -> dict[str, str]:
     return {"simulacrum": simulacrum.__version__, **kernel.versions()}
 
 
-def save(default: EnvKernel, n: int, device: torch.device, tuning: Any, speedup: float) -> Path:
+def save(default: EnvKernel, n: int, device: torch.device, tuning: CpuTuning | GpuTuning, speedup: float) -> Path:
     entry = {
         "format": FORMAT_VERSION,
         "env": default.game.name,
@@ -56,7 +58,9 @@ def read(path: Path) -> dict[str, Any]:
     return {key: entry[key] for key in ("env", "backend", "hardware", "num_envs", "versions", "tuning", "speedup")}
 
 
-def tuned(default: EnvKernel, n: int, device: torch.device, build: Callable[[Any], EnvKernel]) -> EnvKernel:
+def tuned(
+    default: EnvKernel[Tuning], n: int, device: torch.device, build: Callable[[Tuning], EnvKernel[Tuning]]
+) -> EnvKernel[Tuning]:
     """The stored winner, checked, or else the default. No stored file can stop `make`."""
     path = path_for(default, n, device)
     try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from simulacrum.errors import BadAction
 
-INTEGER_DTYPES = (
-    *(torch.int64, torch.int32, torch.int16, torch.int8),
-    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-)
+_SIGNED_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
+_UNSIGNED_DTYPES = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+INTEGER_DTYPES = _SIGNED_DTYPES + _UNSIGNED_DTYPES
+_OPEN_SIDE_REACH = 10  # How far from the neutral action a random one may lie, on a side with no bound.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +27,9 @@ class ActionSpec:
     sizes: Sequence[int] = ()  # The choices in each entry of a discrete action. A legal mask has them end to end.
 
     @classmethod
-    def of(cls, space: Any, names: Sequence[str] = ()) -> "ActionSpec":
-        low: Any
-        high: Any
+    def of(cls, space: Space, names: Sequence[str] = ()) -> "ActionSpec":
+        low: int | np.ndarray
+        high: int | np.ndarray
         if isinstance(space, spaces.Discrete):
             low, high = int(space.start), int(space.start) + int(space.n) - 1
         elif isinstance(space, spaces.MultiDiscrete):
@@ -47,13 +46,8 @@ class ActionSpec:
                 "action_space must be a Gymnasium Discrete, MultiDiscrete, MultiBinary, or a Box of integers, "
                 f"float32 or float64; got {space!r}"
             )
-        return cls(
-            space,
-            torch.tensor(low, device="cpu"),
-            torch.tensor(high, device="cpu"),
-            names,
-            (np.ravel(high) - np.ravel(low) + 1).tolist(),
-        )
+        sizes = (np.ravel(high) - np.ravel(low) + 1).tolist()
+        return cls(space, torch.tensor(low, device="cpu"), torch.tensor(high, device="cpu"), names, sizes)
 
     @property
     def continuous(self) -> bool:
@@ -82,7 +76,7 @@ class ActionSpec:
 
     def harmless(self, n: int, legal: Tensor | None) -> Tensor:
         """Good actions for `n` rows: the lowest legal ones, if there is a mask."""
-        return self.neutral.expand(n, *self.shape) if legal is None else self._best(legal.to(torch.uint8))
+        return self.neutral.expand(n, *self.shape) if legal is None else self._highest_scoring(legal.to(torch.uint8))
 
     def legal_in(self, mask: Tensor, actions: Tensor) -> Tensor:
         """bool[N, values in one action], for actions within their bounds."""
@@ -90,25 +84,28 @@ class ActionSpec:
         parts = zip(mask.split(list(self.sizes), 1), places, strict=True)
         return torch.cat([part.gather(1, place[:, None]) for part, place in parts], 1)
 
-    def _best(self, scores: Tensor) -> Tensor:
+    def _highest_scoring(self, scores: Tensor) -> Tensor:
         picks = torch.stack([part.argmax(1) for part in scores.split(list(self.sizes), 1)], 1)
         return picks.view(-1, *self.shape) + self.low
 
     def closed_bounds(self) -> tuple[Tensor, Tensor]:
-        """For drawing: an open side is taken to lie 10 from the neutral action."""
-        low, high = (torch.where(x.isinf(), self.neutral + away, x) for x, away in ((self.low, -10), (self.high, 10)))
+        """Finite bounds, to draw random actions between."""
+        low = torch.where(self.low.isinf(), self.neutral - _OPEN_SIDE_REACH, self.low)
+        high = torch.where(self.high.isinf(), self.neutral + _OPEN_SIDE_REACH, self.high)
         return low, high
 
     def sample(self, n: int, generator: torch.Generator | None = None, legal: Tensor | None = None) -> Tensor:
         """Uniform actions in plain torch, for the checks that must not rest on a kernel."""
         if legal is not None:
-            return self._best(torch.rand(legal.shape, device=legal.device, generator=generator).where(legal, -1))
+            return self._highest_scoring(
+                torch.rand(legal.shape, device=legal.device, generator=generator).where(legal, -1)
+            )
         unit = torch.rand((n, *self.shape), dtype=torch.float64, device=self.low.device, generator=generator)
         low, high = (x.double() for x in self.closed_bounds())
         value = low + unit * (high - low) if self.continuous else (low + unit * (high - low + 1)).floor()
         return value.to(self.dtype).clamp(self.low, self.high)
 
-    def conform(self, actions: Any, n: int, device: torch.device) -> Tensor:
+    def conform(self, actions: object, n: int, device: torch.device) -> Tensor:
         """`actions` as a contiguous tensor of our dtype, or an error that says what is wrong with them."""
         if not isinstance(actions, Tensor):
             raise TypeError(f"actions must be a torch tensor, not {type(actions).__name__}; use torch.as_tensor")
@@ -144,8 +141,10 @@ class ActionSpec:
 
     def error(self, row: int, column: int, value: float, outcome: str) -> BadAction:
         low, high = self.low.flatten()[column].item(), self.high.flatten()[column].item()
-        if self.continuous or low <= value <= high:
-            fault = "is not finite" if self.continuous else "is not legal there"
+        if self.continuous:
+            fault = "is not finite"
+        elif low <= value <= high:
+            fault = "is not legal there"
         elif not self.shape:
             fault = f"is out of range for {self.space}"
         else:
@@ -155,11 +154,11 @@ class ActionSpec:
         return BadAction(f"bad action in row {row}: {value} {fault}. {outcome}".rstrip())
 
 
-def discrete_space(sizes: Any) -> Space:
-    return spaces.Discrete(sizes) if isinstance(sizes, int) else spaces.MultiDiscrete(sizes)
+def discrete_space(sizes: int | Sequence[int]) -> Space:
+    return spaces.Discrete(sizes) if isinstance(sizes, int) else spaces.MultiDiscrete(np.array(sizes))
 
 
-def as_literal(value: Any) -> str:
+def as_literal(value: object) -> str:
     """A keyword of `make` as text. A discrete space is its sizes, as `discrete_space` takes them."""
     if isinstance(value, spaces.Discrete | spaces.MultiDiscrete) and not value.start.any():
         value = value.n if isinstance(value, spaces.Discrete) else value.nvec

@@ -1,9 +1,8 @@
 """The shapes of all that an env takes, holds and returns, whether rules of ours or an outside engine run it."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +10,8 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from simulacrum.contract.actions import ActionSpec
+
+_Item = TypeVar("_Item")
 
 
 class TensorSpec(NamedTuple):
@@ -38,9 +39,10 @@ class TensorSpec(NamedTuple):
     def widest_box(self) -> spaces.Box:
         if self.dtype.is_floating_point:
             return spaces.Box(-np.inf, np.inf, self.shape, np.float64 if self.dtype == torch.float64 else np.float32)
-        dtype: Any = self.numpy_dtype
-        low, high = (0, 1) if self.dtype == torch.bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return spaces.Box(low, high, self.shape, dtype)
+        dtype = self.numpy_dtype.type
+        if self.dtype == torch.bool:
+            return spaces.Box(0, 1, self.shape, dtype)
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, self.shape, dtype)
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(['N', *map(str, self.shape)])}]"
@@ -66,19 +68,23 @@ class OutputPositions(NamedTuple):
 
 
 class Interface:
+    """A game fills this in once, when it is made. After that nothing changes it."""
+
     actions: ActionSpec
     observation_space: Space
     observation: dict[str | None, TensorSpec]  # By key. A plain tensor has the key None.
     transition: list[TensorSpec]  # The reward, both flags, and the extras.
 
     def __init__(self, name: str, params: dict[str, Any]) -> None:
-        self.name, self.params = name, params
+        self.name = name
+        self.params = params
+        self._positions: OutputPositions | None = None
         self.max_steps: int | None = None
         self.situation: dict[str, TensorSpec] = {}  # What `info` says about the returned observation, such as its mask.
         self.worst_return = -1.0
-        self.extras: list[str] = []
-        self.fields: dict[str, TensorSpec] = {}
-        self.shared: dict[str, Tensor] = {}
+        self.extras: list[str] = []  # What `info` says about the transition, besides its final observation.
+        self.fields: dict[str, TensorSpec] = {}  # The state of one row, with the tunables that each row has.
+        self.shared: dict[str, Tensor] = {}  # The first values of the tunables that all rows share.
         self.row_tunables: set[str] = set()
         self.adapters: Sequence[Any] = ()  # In a mixed batch, one for each env.
 
@@ -92,8 +98,14 @@ class Interface:
         """What a step writes, in the order that backends use: the view, reward, flags, extras, final obs."""
         return [*self.view, *self.transition, *self.observation.values()]
 
-    @functools.cached_property
+    @property
     def positions(self) -> OutputPositions:
+        """Kept after the first use. torch.compile cannot trace `functools.cached_property`."""
+        if self._positions is None:
+            self._positions = self._find_positions()
+        return self._positions
+
+    def _find_positions(self) -> OutputPositions:
         parts = len(self.observation)
         situation = {name: parts + at for at, name in enumerate(self.situation)}
         reward = len(self.view)
@@ -114,10 +126,12 @@ class Interface:
 
     @property
     def output_names(self) -> list[str]:
-        parts = ["" if key is None else f"[{key!r}]" for key in self.observation]
-        situation, extras = ([f"info[{name!r}]" for name in names] for names in (self.situation, self.extras))
-        middle = [*situation, "reward", "terminated", "truncated", *extras]
-        return [*(f"obs{part}" for part in parts), *middle, *(f"final_obs{part}" for part in parts)]
+        suffixes = ["" if key is None else f"[{key!r}]" for key in self.observation]
+        names = [f"obs{suffix}" for suffix in suffixes]
+        names += [f"info[{name!r}]" for name in self.situation]
+        names += ["reward", "terminated", "truncated"]
+        names += [f"info[{name!r}]" for name in self.extras]
+        return names + [f"final_obs{suffix}" for suffix in suffixes]
 
     @property
     def masked(self) -> bool:
@@ -131,8 +145,10 @@ class Interface:
     @property
     def seats(self) -> int:
         """Agents act at once if the reward is [N, seats], and the action also leads with that axis."""
-        reward = self.transition[0].shape
-        return reward[0] if "player" in self.situation or (len(reward) == 1 and self.actions.shape[:1] == reward) else 1
+        reward_shape = self.transition[0].shape
+        take_turns = "player" in self.situation
+        act_at_once = len(reward_shape) == 1 and self.actions.shape[:1] == reward_shape
+        return reward_shape[0] if take_turns or act_at_once else 1
 
     def check_players(self, players: Tensor) -> None:
         """It reads the device."""
@@ -147,8 +163,9 @@ class Interface:
         stepping = outputs > len(self.view) and part < len(self.observation)
         return [part, outputs - len(self.observation) + part] if stepping else [part]
 
-    def mask_in(self, view: Any) -> Tensor | None:
-        return view[len(self.observation)] if self.masked else None
+    def mask_in(self, view: Sequence[_Item]) -> _Item | None:
+        at = self.positions.legal_mask
+        return None if at is None else view[at]
 
     def bytes_per_step(self, state_traffic: int) -> int:
         return self.actions.low.nbytes + state_traffic + sum(spec.nbytes for spec in self.outputs)

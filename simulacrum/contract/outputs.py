@@ -14,39 +14,43 @@ from simulacrum.contract.interface import Interface, TensorSpec
 # A tensor, or a dict of them if that is what the rules' observe() returns. Which it is depends on the game, so for
 # callers it is Any: a union would make them narrow it at every use.
 Observation = Any
+Info = dict[str, Any]  # Tensors by name, and "final_obs", which is an observation.
 
 POOL_DEPTH = 4
 CACHE_LINE = 64
 
 
 class Step(NamedTuple):
+    """What `Env.step` returns. Every tensor has a row for each instance."""
+
     obs: Observation
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
-    info: dict[str, Any]
+    info: Info
 
 
 def as_observation(game: Interface, parts: Sequence[Tensor]) -> Observation:
     return parts[0] if None in game.observation else dict(zip(game.observation, parts, strict=True))
 
 
-def as_view(game: Interface, tensors: Sequence[Tensor]) -> tuple[Observation, dict[str, Any]]:
-    parts = len(game.observation)
-    return as_observation(game, tensors[:parts]), dict(zip(game.situation, tensors[parts:], strict=False))
+def as_view(game: Interface, tensors: Sequence[Tensor]) -> tuple[Observation, Info]:
+    """What `reset` returns, from the flat outputs of a reset or a step."""
+    at = game.positions
+    return as_observation(game, tensors[at.obs]), dict(zip(game.situation, tensors[at.situation], strict=True))
 
 
 def as_step(game: Interface, tensors: Sequence[Tensor]) -> Step:
-    parts = len(game.observation)
-    obs, info = as_view(game, tensors)
-    reward, terminated, truncated, *extras = tensors[parts + len(info) : -parts]
-    info = {"final_obs": as_observation(game, tensors[-parts:]), **info}
-    info.update(zip(game.extras, extras, strict=True))
-    return Step(obs, reward, terminated, truncated, info)
+    at = game.positions
+    obs, situation = as_view(game, tensors)
+    info = {"final_obs": as_observation(game, tensors[at.final_obs]), **situation}
+    info.update(zip(game.extras, tensors[at.extras], strict=True))
+    return Step(obs, tensors[at.reward], tensors[at.terminated], tensors[at.truncated], info)
 
 
 def _references(arrays: list[np.ndarray]) -> int:
-    for array in arrays:  # The same shape of loop as in Pool.take, so the same references exist.
+    """The reference count of the first array, taken in a loop as `Pool.take` does, so that the counts compare."""
+    for array in arrays:
         return sys.getrefcount(array)
     return 0
 
@@ -57,7 +61,7 @@ _UNUSED = _references([np.empty(0)])
 class Pool:
     """CPU outputs, reused once nobody holds them: faulting in fresh pages costs more than a step.
 
-    Any tensor, view or storage made from an array keeps a reference to it, so its count tells.
+    Any tensor, view or storage made from an array keeps a reference to it, so its reference count says if it is free.
     """
 
     def __init__(self, specs: Sequence[TensorSpec], n: int) -> None:
@@ -66,7 +70,8 @@ class Pool:
         ]
 
     def take(self) -> list[Tensor]:
-        tensors, references, from_numpy = [], sys.getrefcount, torch.from_numpy
+        references, from_numpy = sys.getrefcount, torch.from_numpy  # Local names are quicker.
+        tensors = []
         for arrays, shape, dtype in self._pools:
             for array in arrays:
                 if references(array) == _UNUSED:
@@ -106,7 +111,7 @@ class Buffers:
 
     __slots__ = ("_owner", "_tensors", "step")
 
-    def __init__(self, game: Interface, n: int, device: torch.device, given: Mapping[str, Any]) -> None:
+    def __init__(self, game: Interface, n: int, device: torch.device, given: Mapping[str, object]) -> None:
         tensors = checked_outputs(game, n, device, given)
         check_disjoint(dict(zip(game.output_names, tensors, strict=True)))
         self._owner = game
@@ -116,52 +121,63 @@ class Buffers:
 
     @classmethod
     def unchecked(cls, game: Interface, tensors: list[Tensor]) -> "Buffers":
-        buffers: Any = cls.__new__(cls)
-        buffers._owner, buffers._tensors, buffers.step = game, tensors, None
+        """For a caller that has checked them, and ignores what `step` returns."""
+        buffers = cls.__new__(cls)
+        buffers._owner = game
+        buffers._tensors = tensors
+        buffers.step = None  # type: ignore[assignment]
         return buffers
 
 
-def checked_outputs(game: Interface, n: int, device: torch.device, given: Mapping[str, Any]) -> list[Tensor]:
+# The forms that `Env.step` takes as `out`.
+Out = Buffers | Mapping[str, Any] | Sequence[Any]
+
+
+def checked_outputs(game: Interface, n: int, device: torch.device, given: Mapping[str, object]) -> list[Tensor]:
     """In a step's order, with new tensors for those left out."""
-    named, tensors = _by_output_name(game, given), []
+    named = _by_output_name(game, given)
+    tensors = []
     for name, spec in zip(game.output_names, game.outputs, strict=True):
         tensor = named.pop(name, None)
         if tensor is None:
             with torch.inference_mode(False):
                 tensor = torch.empty((n, *spec.shape), dtype=spec.dtype, device=device)
-        check_buffer(f"out {name}", tensor, (n, *spec.shape), spec.dtype, device)
-        tensors.append(tensor)
+        tensors.append(check_buffer(f"out {name}", tensor, (n, *spec.shape), spec.dtype, device))
     if named:
         raise ValueError(f"out has {', '.join(named)}, but a step writes {', '.join(game.output_names)}")
     return tensors
 
 
-def named_outputs(out: Any) -> Mapping[str, Any]:
+def named_outputs(out: object) -> Mapping[str, Any]:
     """The forms that `out=` takes, as keywords for `Env.buffers`."""
     if isinstance(out, Mapping):
         return out
-    if not isinstance(out, tuple | list) or len(out) != 5:
+    if not isinstance(out, tuple | list) or len(out) != len(Step._fields):
         raise TypeError(
             "out must come from env.buffers(), or be (obs, reward, terminated, truncated, info or final_obs)"
         )
-    *first, last = out
+    obs, reward, terminated, truncated, last = out
     info = last if isinstance(last, Mapping) and "final_obs" in last else {"final_obs": last}
-    return {**dict(zip(Step._fields, first, strict=False)), **info}
+    return {"obs": obs, "reward": reward, "terminated": terminated, "truncated": truncated, **info}
 
 
-def _by_output_name(game: Interface, given: Mapping[str, Any]) -> dict[str, Any]:
+def _by_output_name(game: Interface, given: Mapping[str, object]) -> dict[str, object]:
+    """From the keywords of `Env.buffers` to `Interface.output_names`."""
     named = {}
     for name, value in given.items():
+        if value is None:
+            continue
+        is_in_info = name in game.situation or name in game.extras
         if name in ("obs", "final_obs") and isinstance(value, Mapping):
             named.update({f"{name}[{key!r}]": part for key, part in value.items()})
-        elif value is not None:
-            named[
-                f"info[{name!r}]" if name in (*game.situation, *game.extras) and name not in Step._fields[:4] else name
-            ] = value
+        elif is_in_info and name not in ("obs", "reward", "terminated", "truncated"):
+            named[f"info[{name!r}]"] = value
+        else:
+            named[name] = value
     return named
 
 
-def check_buffer(name: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+def check_buffer(name: str, tensor: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype != dtype:
@@ -174,6 +190,7 @@ def check_buffer(name: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dt
         raise ValueError(f"{name} must be contiguous, like one time step of a [T, N, ...] buffer")
     if tensor.requires_grad:
         raise ValueError(f"{name} requires grad, and a kernel is not differentiable")
+    return tensor
 
 
 def check_disjoint(outputs: Mapping[str, Tensor], inputs: Sequence[Tensor] = ()) -> None:

@@ -1,7 +1,7 @@
 """Chosen rows of a batch, and copies of their state."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from simulacrum.contract.actions import INTEGER_DTYPES
 from simulacrum.contract.interface import Interface
 from simulacrum.support.tensors import as_tensor
 
+# Row numbers, a slice or a bool[N] mask. None is every row.
+RowSelection = int | slice | Sequence[int] | np.ndarray | Tensor | None
+
 
 class PackedRows(NamedTuple):
     """Some rows' state as a backend keeps it. Any backend with an equal `form` takes the tensors as they are."""
@@ -20,17 +23,21 @@ class PackedRows(NamedTuple):
     tensors: dict[str, Tensor]
     unpack: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
 
+    @property
+    def row_count(self) -> int:
+        return len(next(iter(self.tensors.values())))
+
     def fields(self) -> dict[str, Tensor]:
         return self.unpack(self.tensors)
 
 
-def row_numbers(rows: Any, n: int, device: torch.device, distinct: bool = False) -> Tensor:
+def row_numbers(rows: RowSelection, n: int, device: torch.device, distinct: bool = False) -> Tensor:
     """int64 row numbers from an int, a sequence or tensor of them, a slice, or a bool[n] mask. None is every row."""
     if rows is None or isinstance(rows, slice):
         return torch.arange(n, device=device)[rows or slice(None)]
     try:
         given = as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows)
-        given = given if given.dim() else given[None]
+        given = torch.atleast_1d(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"rows must be row numbers or a bool mask, got {rows!r}") from error
     if given.dtype == torch.bool:
@@ -53,12 +60,13 @@ class Snapshot:
     """A copy of some rows' state, from `Env.snapshot`. Index it to pick or repeat rows."""
 
     def __init__(self, game: Interface, packed: PackedRows) -> None:
-        self._game, self._packed = game, packed
+        self._game = game
+        self._packed = packed
 
     def __len__(self) -> int:
-        return len(next(iter(self._packed.tensors.values())))
+        return self._packed.row_count
 
-    def __getitem__(self, rows: Any) -> "Snapshot":
+    def __getitem__(self, rows: RowSelection) -> "Snapshot":
         tensors = self._packed.tensors
         numbers = row_numbers(rows, len(self), next(iter(tensors.values())).device)
         return Snapshot(self._game, self._packed._replace(tensors={name: x[numbers] for name, x in tensors.items()}))
@@ -74,7 +82,7 @@ class Snapshot:
         return f"<Snapshot of {len(self)} rows of {self._game.name}>"
 
 
-def packed_for(game: Interface, saved: Any) -> PackedRows:
+def packed_for(game: Interface, saved: Snapshot | Mapping[str, Tensor]) -> PackedRows:
     """The rows of a snapshot or a state dict, once they are known to be of this game and these settings."""
     if not isinstance(saved, Snapshot):
         return PackedRows(None, state_dict.load_rows(game, saved))

@@ -27,21 +27,21 @@ def save(game: Interface, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {VERSION_KEY: torch.tensor(FORMAT_VERSION, device="cpu"), CONFIG_KEY: config, **state}
 
 
-def load(game: Interface, n: int, saved: Any) -> dict[str, Tensor]:
+def load(game: Interface, n: int, saved: object) -> dict[str, Tensor]:
     """The state in `saved`, once all of it is known to fit this env."""
     state = _fields_in(game, saved, [*game.fields, *game.shared])
     check_fields(game, n, state)
     return state
 
 
-def load_rows(game: Interface, saved: Any) -> dict[str, Tensor]:
+def load_rows(game: Interface, saved: object) -> dict[str, Tensor]:
     """The same for any number of rows, and without what they share."""
     state = {name: x for name, x in _fields_in(game, saved, list(game.fields)).items() if name not in game.shared}
     check_fields(game, len(torch.atleast_1d(as_tensor(state["t"]))), state)
     return state
 
 
-def _fields_in(game: Interface, saved: Any, needed: list[str]) -> dict[str, Tensor]:
+def _fields_in(game: Interface, saved: object, needed: list[str]) -> dict[str, Tensor]:
     if not isinstance(saved, Mapping):
         raise TypeError(f"a saved state must be a dict from state_dict(), got {type(saved).__name__}")
     try:
@@ -59,20 +59,22 @@ def _fields_in(game: Interface, saved: Any, needed: list[str]) -> dict[str, Tens
     return {name: value for name, value in saved.items() if name not in (VERSION_KEY, CONFIG_KEY)}
 
 
-def check_config(game: Interface, config: Mapping[str, Any]) -> None:
-    for key, theirs, mine in changes(config, config_of(game)):
-        raise ValueError(f"the state was saved with {key} = {theirs}, but this env has {key} = {mine}")
+def check_config(game: Interface, config: Mapping[str, object]) -> None:
+    change = next(changes(config, config_of(game)), None)
+    if change is not None:
+        key, saved, ours = change
+        raise ValueError(f"the state was saved with {key} = {saved}, but this env has {key} = {ours}")
 
 
-def changes(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+def changes(saved: Mapping[str, object], ours: Mapping[str, object]) -> Iterator[tuple[str, object, object]]:
     """Each setting that differs, with its saved value and ours."""
     for key in {**ours, **saved}:
-        theirs, mine = saved.get(key, "its default"), ours.get(key, "its default")
-        if theirs != mine:
-            yield key, theirs, mine
+        saved_value, our_value = saved.get(key, "its default"), ours.get(key, "its default")
+        if saved_value != our_value:
+            yield key, saved_value, our_value
 
 
-def check_fields(game: Interface, n: int, state: Mapping[str, Any]) -> None:
+def check_fields(game: Interface, n: int, state: Mapping[str, object]) -> None:
     for name, tensor in state.items():
         if name in game.shared:
             shape, dtype = tuple(game.shared[name].shape), game.shared[name].dtype
@@ -106,7 +108,7 @@ def config_of(game: Interface) -> dict[str, Any]:
     return {"env": game.name, "max_steps": game.max_steps, "action bounds": actions, **changed}
 
 
-def as_data(value: Any, depth: int = 8) -> Any:
+def as_data(value: object, depth: int = 8) -> Any:
     """A parameter as JSON data that is equal in every process. Large arrays become digests."""
     if isinstance(value, Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()

@@ -10,13 +10,18 @@ import torch
 from torch import Tensor
 
 from simulacrum.contract.interface import Interface
+from simulacrum.contract.outputs import Observation
 from simulacrum.kernels.library import legal as kernels
 from simulacrum.players.fusing import FusingFunction, ObservationFunction
 from simulacrum.players.stateless_rules import stateless
+from simulacrum.rules.batched import BatchedEnv
+from simulacrum.rules.canvas import Canvas
 from simulacrum.rules.game import Game
 from simulacrum.rules.runner import optional_hook
 
-_ROWS_AT_ONCE = 8192
+ActionValue = float | list[Any]  # One row's action, as `tolist` gives it.
+
+_ROWS_IN_A_CHUNK = 8192
 
 
 class LegalActions(NamedTuple):
@@ -29,112 +34,138 @@ class LegalActions(NamedTuple):
 
 
 class ActionGuide:
-    """Knows only the action ids. Its methods are given every row's current observation."""
+    """What `Env` asks for players, descriptions and pictures. This base knows only the action space."""
 
     def __init__(self, game: Interface, n: int, device: torch.device) -> None:
-        self.game, self.n, self.device = game, n, device
+        self.game = game
+        self.n = n
+        self.device = device
 
     def players(self) -> list[str]:
         return []
 
-    def play(self, name: str, obs: Any, seeds: Tensor, rows: Tensor | None) -> Tensor:
+    def play(self, name: str, obs: Observation, seeds: Tensor, rows: Tensor | None) -> Tensor:
+        """A player's actions in `rows`, or in all. `obs` and `seeds` are every row's."""
         raise NotImplementedError
 
     def uniform(self, seeds: Tensor, mask: Tensor | None) -> Tensor:
-        spec, (low, high) = self.game.actions, self._bounds
+        spec = self.game.actions
+        low, high = self._bounds
         actions = low.new_empty((len(seeds), len(low)))
-        constants = {
-            "entries": len(low),
-            "sizes": tuple(spec.sizes),
-            "block": kernels.shaped_for(max(spec.sizes) if self.game.masked else 1)["block"],
-        }
-        kernels.uniform(len(seeds), seeds, mask, low, high, actions, **constants)
+        kernels.uniform(
+            len(seeds),
+            seeds=seeds,
+            mask=mask,
+            low=low,
+            high=high,
+            actions=actions,
+            entries=len(low),
+            sizes=tuple(spec.sizes),
+            block=kernels.shaped_for(max(spec.sizes) if self.game.masked else 1)["block"],
+        )
         return actions.view(-1, *spec.shape)
 
     @functools.cached_property
     def _bounds(self) -> list[Tensor]:
-        return [x.flatten().to(self.device) for x in self.game.actions.closed_bounds()]
+        return [bound.flatten().to(self.device) for bound in self.game.actions.closed_bounds()]
 
-    def columns(self, obs: Any, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """The metadata and the context."""
+    def columns(self, obs: Observation, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """The metadata and the context of packed legal ids, as in `LegalActions`."""
         return ids[:, None].int(), ids[:, None].int()
 
-    def describe(self, action: Any, row: int) -> str:
+    def describe(self, action: ActionValue, row: int) -> str:
         return f"action {np.round(action, 2).tolist()}"
 
-    def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
+    def paint(self, canvas: Canvas, state: dict[str, np.ndarray], row: int) -> None:
         """Leaves the canvas empty if there is no picture."""
 
 
 class RulesActionGuide(ActionGuide):
+    """Answers from the optional hooks of torch rules."""
+
     game: Game
 
     def __init__(
         self,
-        game: Any,
+        game: Game,
         n: int,
         device: torch.device,
         fuse: bool = False,
-        tunables: Callable[[], dict[str, Tensor]] = dict,
+        read_tunables: Callable[[], dict[str, Tensor]] = dict,
     ) -> None:
         super().__init__(game, n, device)
-        self._pure = bool(vars(game.rules).get("pure_players"))  # A subclass may break its base's promise.
-        self._fuse, self._tunables = fuse and self._pure, tunables
+        self._pure = bool(vars(game.rules).get("pure_players"))  # Not inherited: a subclass may break the promise.
+        self._fuse = fuse and self._pure
+        self._read_tunables = read_tunables
 
     @functools.cached_property
-    def _rules(self) -> Any:
-        in_pieces = self._pure and self.device.type == "cpu"
-        return stateless(self.game, min(self.n, _ROWS_AT_ONCE) if in_pieces else self.n, self.device)
+    def _rules(self) -> BatchedEnv:
+        in_chunks = self._pure and self.device.type == "cpu"
+        return stateless(self.game, min(self.n, _ROWS_IN_A_CHUNK) if in_chunks else self.n, self.device)
 
     @functools.cached_property
     def _players(self) -> dict[str, FusingFunction]:
-        return {
-            name: self._running(functools.partial(_player, self.game, name)) for name in self._rules.scripted_policies()
-        }
+        names = self._rules.scripted_policies()
+        return {name: self._fusing(functools.partial(_player, self.game, name)) for name in names}
 
     @functools.cached_property
     def _context(self) -> FusingFunction:
-        return self._running(functools.partial(_context, len(self._metadata)))
+        return self._fusing(functools.partial(_context, len(self._metadata)))
 
     @functools.cached_property
     def _metadata(self) -> Tensor:
-        count, table = sum(self.game.actions.sizes), optional_hook(self._rules, "action_metadata")
-        table = torch.arange(count, device=self.device)[:, None] if table is None else table
-        return _columns(table, (count,), self.device, "action_metadata()")
+        action_count = sum(self.game.actions.sizes)
+        table = optional_hook(self._rules, "action_metadata")
+        if table is None:
+            table = torch.arange(action_count, device=self.device)[:, None]
+        return _checked_columns(table, (action_count,), self.device, "action_metadata()")
 
     def players(self) -> list[str]:
         return list(self._players)
 
-    def play(self, name: str, obs: Any, seeds: Tensor, rows: Tensor | None) -> Tensor:
+    def play(self, name: str, obs: Observation, seeds: Tensor, rows: Tensor | None) -> Tensor:
         actions = self._players[name](obs, seeds)
         return actions if rows is None else actions[rows]
 
-    def columns(self, obs: Any, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        table, dense = self._metadata, self._context(obs, offsets[1:])  # It takes no seeds, so any will do.
-        fixed, more = table.shape[1], dense.shape[2]
-        metadata, context = (table.new_empty((len(ids), width)) for width in (fixed, fixed + more))
-        kernels.list_columns(self.n, offsets, ids, table, dense, metadata, context, fixed=fixed, more=more)
+    def columns(self, obs: Observation, ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        table = self._metadata
+        unused_seeds = offsets[1:]  # A context draws nothing, so any int64[N] will do.
+        dense = self._context(obs, unused_seeds)
+        metadata_columns, context_columns = table.shape[1], dense.shape[2]
+        metadata = table.new_empty((len(ids), metadata_columns))
+        context = table.new_empty((len(ids), metadata_columns + context_columns))
+        kernels.list_columns(
+            self.n,
+            offsets=offsets,
+            ids=ids,
+            table=table,
+            dense=dense,
+            metadata=metadata,
+            context=context,
+            fixed=metadata_columns,
+            more=context_columns,
+        )
         return metadata, context
 
-    def _running(self, find: Callable[[Any], ObservationFunction]) -> FusingFunction:
-        return FusingFunction(self.game, self._rules, find, self._fuse, self._tunables)
-
-    def describe(self, action: Any, row: int) -> str:
+    def describe(self, action: ActionValue, row: int) -> str:
         return optional_hook(self._rules, "describe_action", action) or super().describe(action, row)
 
-    def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
+    def paint(self, canvas: Canvas, state: dict[str, np.ndarray], row: int) -> None:
         optional_hook(self._rules, "paint", canvas, state)
 
+    def _fusing(self, function_of: Callable[[BatchedEnv], ObservationFunction]) -> FusingFunction:
+        return FusingFunction(self.game, self._rules, function_of, self._fuse, self._read_tunables)
 
-def takes_seeds(policy: Any) -> bool:
+
+def takes_seeds(policy: Callable[..., object]) -> bool:
     return "seeds" in inspect.signature(policy).parameters
 
 
-def _player(game: Game, name: str, rules: Any) -> ObservationFunction:
-    policy = rules.scripted_policies()[name]
+def _player(game: Game, name: str, rules: BatchedEnv) -> ObservationFunction:
+    policy: Callable[..., Tensor] = rules.scripted_policies()[name]
     seeded = takes_seeds(policy)
 
-    def play(obs: Any, seeds: Tensor) -> Tensor:
+    def play(obs: Observation, seeds: Tensor) -> Tensor:
         actions = policy(obs, seeds=seeds) if seeded else policy(obs)
         try:
             return game.actions.conform(actions, rules.n, rules.device)
@@ -144,19 +175,20 @@ def _player(game: Game, name: str, rules: Any) -> ObservationFunction:
     return play
 
 
-def _context(actions: int, rules: Any) -> ObservationFunction:
-    def context(obs: Any, seeds: Tensor) -> Tensor:
+def _context(action_count: int, rules: BatchedEnv) -> ObservationFunction:
+    def context(obs: Observation, seeds: Tensor) -> Tensor:
         given = optional_hook(rules, "action_context", obs)
-        given = seeds.new_zeros((rules.n, actions, 0)) if given is None else given
-        return _columns(given, (rules.n, actions), rules.device, "action_context(obs)")
+        if given is None:
+            given = seeds.new_zeros((rules.n, action_count, 0))
+        return _checked_columns(given, (rules.n, action_count), rules.device, "action_context(obs)")
 
     return context
 
 
-def _columns(given: Any, leading: tuple[int, ...], device: torch.device, hook: str) -> Tensor:
-    """Checked, since a kernel reads it."""
+def _checked_columns(given: object, leading: tuple[int, ...], device: torch.device, hook: str) -> Tensor:
+    """A kernel will read it with no check of its own."""
     if not isinstance(given, Tensor) or given.is_floating_point() or given.shape[:-1] != leading:
         got = f"{given.dtype}{list(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
-        wanted = ", ".join([*["N"] * (len(leading) - 1), str(leading[-1]), "columns"])
-        raise TypeError(f"{hook} must give integers [{wanted}], got {got}")
+        rows = "N, " if len(leading) == 2 else ""
+        raise TypeError(f"{hook} must give integers [{rows}{leading[-1]}, columns], got {got}")
     return given.to(device, torch.int32).contiguous()

@@ -9,7 +9,7 @@ from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.game import CPU, Game
 from simulacrum.support.torch_internals import subclass_dispatch_disabled, tree_leaves
 
-_FACTS = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "size", "dim", "numel", "__len__")
+_METADATA = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "size", "dim", "numel", "__len__")
 
 
 def with_tables(game: Game, n: int, device: torch.device = CPU) -> BatchedEnv:
@@ -45,7 +45,7 @@ class Unreadable(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _FACTS or name.startswith("new_") or name.endswith("_like"):
+        if name in _METADATA or name.startswith("new_") or name.endswith("_like"):
             with subclass_dispatch_disabled():
                 return func(*args, **(kwargs or {}))
         field = next(x.field for x in tree_leaves((args, kwargs)) if isinstance(x, cls))

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,26 @@ from simulacrum.backends import tunings
 from simulacrum.backends.base import Backend
 from simulacrum.backends.debug import DebugBackend
 from simulacrum.backends.fused import EnvKernel, FusedBackend, Fusion, Limits, ensure_checked
+from simulacrum.backends.simd import SimdKernel
 from simulacrum.backends.torch import TorchBackend
 from simulacrum.envs import registry
 from simulacrum.errors import FusionError, HiddenState, KernelUnavailable
 from simulacrum.kernels import availability
+from simulacrum.kernels.gpu.definition import GpuTuning
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.game import Game
 from simulacrum.runtime.env import Env
-from simulacrum.runtime.mixed import mix
+from simulacrum.runtime.mixed import Rules, mix
 from simulacrum.support.arguments import whole_number
 from simulacrum.support.devices import check_room, resolve_device
 
 BACKENDS = ("triton", "simd", "torch")
 
+EnvSource = Rules | VectorEnv | Sequence[Rules] | Mapping[str, Rules]
+
 
 def make(
-    env: Any,
+    env: EnvSource,
     /,
     num_envs: int | None = None,
     *,
@@ -44,76 +48,98 @@ def make(
     failures_dir: str | Path | None = None,
     **params: Any,
 ) -> Env:
-    """Build `num_envs` instances of a built-in game's name, a `BatchedEnv` subclass, or "file.py:Class".
+    """Build a batch of instances of a game.
 
-    A list of those gives a mixed batch, and a Gymnasium vector env is put behind the same API. `num_envs` is 1 unless
-    given, or the vector env's own.
+    Args:
+        env: A built-in game's name, a `BatchedEnv` subclass, or "file.py:Class". A list or a dict of those gives a
+            mixed batch. A Gymnasium vector env is put behind the same API.
+        num_envs: N, the number of instances. It is 1 unless given, or a vector env's own.
+        device: "cpu", "cuda" or "cuda:N".
+        backend: "triton", "simd", "torch", or "auto" for the fastest that can run here. All give the same bits.
+        action_space: One instance's, for rules that declare none.
+        max_steps: Truncate episodes at this many steps.
+        first_row: The global number of row 0, so that shards of a seeded run equal the whole.
+        debug: At every call, check the invariants and compare the kernel with the torch rules.
+        failures_dir: With `debug`, a folder for the state that broke an invariant.
+        params: Any other keyword goes to the rules.
 
-    `backend` is "triton", "simd", "torch", or "auto" for the fastest that can run here. `action_space` is that of one
-    instance, for rules that declare none. `max_steps` truncates episodes. `first_row` is the global number of row 0,
-    so that shards of a seeded run equal the whole. `debug` checks invariants, and the kernel, at every call;
-    `failures_dir` then receives the state that broke an invariant. Any other keyword goes to the rules.
+    >>> simulacrum.make("forager", 1024, grid=12)
+    <Env Forager: 1024 on cpu, backend 'simd'>
     """
     if isinstance(env, VectorEnv):
-        env, num_envs, params = "gymnasium", num_envs or env.num_envs, {"env": env, **params}
+        num_envs = num_envs or env.num_envs
+        params = {"env": env, **params}
+        env = "gymnasium"
     n = whole_number(1 if num_envs is None else num_envs, "num_envs", 1)
     first_row = whole_number(first_row, "first_row", 0, 2**63 - n)
-    place = resolve_device(device)
-    settings: dict[str, Any] = {
-        "device": place,
-        "backend": backend,
-        "action_space": action_space,
-        "max_steps": max_steps,
-    }
-    settings |= {"debug": debug, "failures_dir": failures_dir}
-    if isinstance(env, list | tuple | dict):
-        again = functools.partial(make, env, n, first_row=first_row, **settings, **params)
-        with torch.inference_mode(False):
-            return mix(env, n, first_row, place, functools.partial(make, **settings), again, params)
-    if isinstance(env, str) and env in registry.ENGINES:
-        if backend != "auto" or action_space is not None or debug:
-            raise ValueError(f"{env} runs on its makers' engine, so it takes no backend, action_space or debug")
-        limit = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
-        with torch.inference_mode(False):
-            engine = registry.load(registry.ENGINES[env])(n, place, limit, **params)
-        return Env(engine, first_row, None, f"the {env} engine keeps it to itself")
-    if backend not in ("auto", *BACKENDS):
-        raise ValueError(f"backend must be auto, {', '.join(BACKENDS)}; got {backend!r}")
-    if backend != "auto" and (obstacle := why_unavailable(backend, place)):
-        raise ValueError(obstacle)
+    device = resolve_device(device)
+    make_alike = functools.partial(
+        make,
+        device=device,
+        backend=backend,
+        action_space=action_space,
+        max_steps=max_steps,
+        debug=debug,
+        failures_dir=failures_dir,
+    )
 
-    # State outlives this call, whatever modes the caller has set.
+    # State outlives this call, so it must not be made of inference tensors.
     with torch.inference_mode(False), torch.no_grad():
+        if isinstance(env, list | tuple | dict):
+            remake = functools.partial(make_alike, env, n, first_row=first_row, **params)
+            return mix(env, n, first_row, device, make_member=make_alike, remake=remake, params=params)
+        if isinstance(env, str) and env in registry.ENGINES:
+            if backend != "auto" or action_space is not None or debug:
+                raise ValueError(f"{env} runs on its makers' engine, so it takes no backend, action_space or debug")
+            limit = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
+            engine = registry.load(registry.ENGINES[env])(n, device, limit, **params)
+            return Env(engine, first_row, remake=None, why_unsavable=f"the {env} engine keeps it to itself")
+
+        _check_backend(backend, device)
         game = describe(env, n, action_space=action_space, max_steps=max_steps, **params)
-        check_memory(game, n, place)
-        chosen, hidden_state = _build(game, n, place, backend)
+        check_memory(game, n, device)
+        chosen, why_unsavable = _build(game, n, device, backend)
         if debug:
             chosen = DebugBackend(chosen, failures_dir)
-        settings["backend"] = chosen.name
-        remake = functools.partial(make, env, n, first_row=first_row, **settings, **game.params)
-        return Env(chosen, first_row, remake, hidden_state)
+        remake = functools.partial(make_alike, env, n, first_row=first_row, backend=chosen.name, **game.params)
+        return Env(chosen, first_row, remake, why_unsavable)
 
 
 def describe(
-    env: Any, n: int = 1, /, *, action_space: Space | None = None, max_steps: int | None = None, **params: Any
+    env: object, n: int = 1, /, *, action_space: Space | None = None, max_steps: int | None = None, **params: Any
 ) -> Game:
+    """The game that `make` would build a backend for."""
     rules = registry.rules_named(env) if isinstance(env, str) else env
     if not (isinstance(rules, type) and issubclass(rules, BatchedEnv)):
         raise TypeError(f"make takes an env's name, a BatchedEnv subclass or 'file.py:Class'; got {env!r}")
-    known = {
-        name
-        for base in rules.__mro__[: rules.__mro__.index(BatchedEnv)]
-        for name, parameter in list(inspect.signature(base.__init__).parameters.items())[2:]  # type: ignore[misc]
-        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    } - {"debug", "device", "failures_dir"}
     try:
         return Game(rules, params, action_space, max_steps, n)
     except TypeError as error:
+        known = _parameter_names(rules)
         unknown = [name for name in params if name not in known and f"argument {name!r}" in str(error)]
         if unknown:
-            takes = ", ".join(sorted(known)) or "none"
-            raise TypeError(f"{rules.__name__} has no parameter {unknown[0]!r}; it has: {takes}") from None
+            listed = ", ".join(sorted(known)) or "none"
+            raise TypeError(f"{rules.__name__} has no parameter {unknown[0]!r}; it has: {listed}") from None
         raise
+
+
+def _parameter_names(rules: type[BatchedEnv]) -> set[str]:
+    """The keywords of the rules' constructor and of their bases', apart from those that `make` supplies."""
+    names = set()
+    for base in rules.__mro__[: rules.__mro__.index(BatchedEnv)]:
+        parameters = list(inspect.signature(base.__init__).parameters.values())  # type: ignore[misc]
+        after_self_and_n = parameters[2:]
+        names |= {x.name for x in after_self_and_n if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)}
+    return names - {"debug", "device", "failures_dir"}
+
+
+def _check_backend(backend: str, device: torch.device) -> None:
+    if backend == "auto":
+        return
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be auto, {', '.join(BACKENDS)}; got {backend!r}")
+    if obstacle := why_unavailable(backend, device):
+        raise ValueError(obstacle)
 
 
 def why_unavailable(backend: str, device: torch.device) -> str | None:
@@ -137,19 +163,22 @@ def fastest_backend(device: torch.device) -> str:
 
 
 def kernel_maker(game: Game, n: int, backend: str) -> Callable[[Limits, Any], EnvKernel]:
-    """Gives kernels that hold at least some intervals, at a tuning or the default. The game is traced at most once."""
-    fusion = functools.cache(lambda: Fusion(game))
+    """Gives `build(limits, tuning)`: a kernel that can hold those state intervals, at that backend's tuning or None.
+
+    The game is traced at most once.
+    """
+    traced = functools.cache(lambda: Fusion(game))
     if backend == "simd":
-        from simulacrum.backends.simd import SimdKernel
+        return lambda limits, tuning: SimdKernel(traced(), limits, tuning)
 
-        return lambda limits, tuning: SimdKernel(fusion(), limits, tuning)
+    from simulacrum.backends.triton import generated_kernel, hand_written_kernel  # This imports Triton.
 
-    from simulacrum.backends.triton import generated_kernel, hand_written_kernel
+    def build(limits: Limits, tuning: GpuTuning | None) -> EnvKernel:
+        # A hand-written kernel has a fixed packing. Settings or states beyond it get a generated one.
+        hand_written = None if limits else hand_written_kernel(game, n, tuning)
+        return hand_written or generated_kernel(traced(), n, limits, tuning)
 
-    # A hand-written kernel has a fixed packing. Settings or states beyond it get a generated one.
-    return lambda limits, tuning: (
-        (None if limits else hand_written_kernel(game, n, tuning)) or generated_kernel(fusion(), n, limits, tuning)
-    )
+    return build
 
 
 def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Backend, str | None]:
@@ -160,10 +189,10 @@ def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Back
     try:
         if obstacle := why_unavailable(chosen, device):
             raise KernelUnavailable(obstacle)
-        maker = kernel_maker(game, n, chosen)
-        kernel = tunings.tuned(maker({}, None), n, device, lambda tuning: maker({}, tuning))
+        build = kernel_maker(game, n, chosen)
+        kernel = tunings.tuned(build({}, None), n, device, lambda tuning: build({}, tuning))
         ensure_checked(kernel, device)
-        return FusedBackend(kernel, n, device, lambda limits: maker(limits, None)), None
+        return FusedBackend(kernel, n, device, widen=lambda limits: build(limits, None)), None
     except FusionError as error:
         if backend != "auto":
             raise
@@ -173,10 +202,10 @@ def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Back
         if backend != "auto":
             raise
         availability.warn_of_fallback(str(error))
-        return TorchBackend(game, n, device), _hidden_state(game)
+        return TorchBackend(game, n, device), _why_unsavable(game)
 
 
-def _hidden_state(game: Game) -> str | None:
+def _why_unsavable(game: Game) -> str | None:
     """Tracing needs no compiler, and finds state that the rules do not list."""
     try:
         Fusion(game)

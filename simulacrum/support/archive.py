@@ -21,14 +21,17 @@ class Format(NamedTuple):
     version: int
 
 
-def write(path: Path, format: Format, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write(path: Path, format: Format, header: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
     """A reader finds the old file or the new one, whenever the process dies."""
-    stored, starts = {}, set()
+    stored = {}
+    storages_seen = set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
-        shares = tensor.untyped_storage().data_ptr() in starts or tensor.untyped_storage().nbytes() != tensor.nbytes
-        stored[name] = tensor.clone() if shares else tensor
-        starts.add(tensor.untyped_storage().data_ptr())
+        storage = tensor.untyped_storage()
+        # Safetensors refuses tensors that share their memory.
+        shares_memory = storage.data_ptr() in storages_seen or storage.nbytes() != tensor.nbytes
+        stored[name] = tensor.clone() if shares_memory else tensor
+        storages_seen.add(storage.data_ptr())
     content = json.loads(json.dumps(header))
     envelope = {
         "format": format.name,
@@ -57,7 +60,7 @@ def read_header(path: Path, format: Format) -> dict[str, Any]:
 
 
 @contextmanager
-def _opened(path: Path, format: Format) -> Iterator[tuple[dict[str, Any], Any]]:
+def _opened(path: Path, format: Format) -> Iterator[tuple[dict[str, Any], safetensors.safe_open]]:
     what = f"simulacrum {format.name}"
     if not path.is_file():
         raise FileNotFoundError(f"there is no {what} at {path}")
@@ -83,7 +86,7 @@ def load_exactly(targets: Mapping[str, Tensor], state: Mapping[str, Tensor], wha
         target.copy_(state[name])
 
 
-def _checksum(content: Any, tensors: Mapping[str, Tensor]) -> int:
+def _checksum(content: object, tensors: Mapping[str, Tensor]) -> int:
     shapes = {name: [str(x.dtype), *x.shape] for name, x in tensors.items()}
     total = zlib.crc32(json.dumps([content, shapes], sort_keys=True).encode())
     for name in sorted(name for name, x in tensors.items() if x.numel()):

@@ -3,37 +3,38 @@
 import math
 import numbers
 import operator
-from typing import Any
 
 import numpy as np
 
 
-def whole_number(value: Any, name: str, low: int, high: int = 2**63 - 1) -> int:
+def whole_number(value: object, name: str, low: int, high: int = 2**63 - 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not low <= operator.index(value) <= high:
-        limit = f"at least {low}" if value < low else f"at most {high}"
+    number = operator.index(value)
+    if not low <= number <= high:
+        limit = f"at least {low}" if number < low else f"at most {high}"
         raise ValueError(f"{name} must be {limit}, got {value}")
-    return operator.index(value)
+    return number
 
 
-def flag(value: Any, name: str) -> bool:
+def flag(value: object, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def positive_number(value: Any, name: str) -> float:
-    if real_number(value, name) <= 0:
+def positive_number(value: object, name: str) -> float:
+    number = real_number(value, name)
+    if number <= 0:
         raise ValueError(f"{name} must be positive, got {value}")
-    return float(value)
+    return number
 
 
 def real_number(
-    value: Any, name: str, dtype: type = np.float64, low: float = -math.inf, high: float = math.inf
+    value: object, name: str, dtype: type = np.float64, low: float = -math.inf, high: float = math.inf
 ) -> float:
     """`value` rounded to `dtype`."""
-    if getattr(value, "ndim", None) == 0:
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")

@@ -1,23 +1,22 @@
 """The devices that we run on, and what fits in their memory."""
 
 import os
-from typing import Any
 
 import torch
 
 
-def resolve_device(device: Any) -> torch.device:
+def resolve_device(device: str | torch.device) -> torch.device:
     try:
-        place = torch.device(device)
+        resolved = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N'; got {device!r}") from error
-    if place.type == "cpu":
+    if resolved.type == "cpu":
         return torch.device("cpu")
-    if place.type != "cuda":
+    if resolved.type != "cuda":
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N'; got {device!r}")
-    if (place.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
-        raise ValueError(f"device {place} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device("cuda", torch.cuda.current_device() if place.index is None else place.index)
+    if (resolved.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
+        raise ValueError(f"device {resolved} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
 
 
 def check_room(needed: int, device: torch.device, what: str) -> None:

@@ -2,10 +2,10 @@
 
 import importlib
 import importlib.util
-from typing import Any
+from types import ModuleType
 
 
-def optional(module: str, extra: str) -> Any:
+def optional(module: str, extra: str) -> ModuleType:
     """The module, or an error with the line that installs it."""
     package = module.partition(".")[0]
     if importlib.util.find_spec(package) is None:

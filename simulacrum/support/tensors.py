@@ -1,4 +1,4 @@
-"""Equality as the spec means it: the same dtype, shape and bits, with any NaN equal to any other."""
+"""Helpers for tensors, and equality as the spec means it: the same dtype, shape and bits. All NaNs are equal."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from torch import Tensor
 class Difference(NamedTuple):
     name: str
     row: int
-    got: Any
-    expected: Any
+    got: object
+    expected: object
 
     def __str__(self) -> str:
         return f"{self.name} in row {self.row}: got {self.got}, expected {self.expected}"
@@ -22,22 +22,24 @@ def as_tensor(value: object, dtype: torch.dtype | None = None) -> Tensor:
     return torch.as_tensor(value, dtype=dtype, device=value.device if isinstance(value, Tensor) else "cpu")
 
 
-def leaves(value: Any, name: str = "") -> dict[str, Tensor]:
-    """Every tensor in nested results, by path."""
-    if isinstance(value, dict):
-        return {
-            k: v for key, item in value.items() for k, v in leaves(item, f"{name}.{key}" if name else str(key)).items()
-        }
+def leaves(value: object, name: str = "") -> dict[str, Tensor]:
+    """Every tensor in nested dicts, lists and tuples, by its dotted path."""
     if isinstance(value, tuple | list):
-        return leaves(dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True)), name)
-    return {name: as_tensor(value)}
+        keys = getattr(value, "_fields", range(len(value)))
+        value = dict(zip(keys, value, strict=True))
+    if not isinstance(value, dict):
+        return {name: as_tensor(value)}
+    found: dict[str, Tensor] = {}
+    for key, item in value.items():
+        found |= leaves(item, f"{name}.{key}" if name else str(key))
+    return found
 
 
-def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """Applied to a tensor, or to those in a dict."""
-    return (
-        {key: map_tensors(part, change) for key, part in value.items()} if isinstance(value, Mapping) else change(value)
-    )
+def map_tensors(value: Any, change: Callable[[Tensor], object]) -> Any:
+    """Applies `change` to a tensor, or to each of those in a dict, as an observation may be either."""
+    if isinstance(value, Mapping):
+        return {key: map_tensors(part, change) for key, part in value.items()}
+    return change(value)
 
 
 def differing(got: Tensor, expected: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ def differing(got: Tensor, expected: Tensor) -> Tensor:
 def first_difference(names: Iterable[str], got: Iterable[Tensor], expected: Iterable[Tensor]) -> Difference | None:
     for name, ours, theirs in zip(names, got, expected, strict=True):
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
-            return Difference(name, 0, *(f"{x.dtype} of shape {list(x.shape)}" for x in (ours, theirs)))
+            return Difference(name, 0, _dtype_and_shape(ours), _dtype_and_shape(theirs))
         ours, theirs = torch.atleast_1d(ours, theirs.to(ours.device))
         wrong = differing(ours, theirs)
         if wrong.any():
@@ -59,3 +61,7 @@ def first_difference(names: Iterable[str], got: Iterable[Tensor], expected: Iter
             label = f"{name}{list(place[1:])}" if len(place) > 1 else name
             return Difference(label, place[0], ours[place].item(), theirs[place].item())
     return None
+
+
+def _dtype_and_shape(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {list(tensor.shape)}"

@@ -169,8 +169,8 @@ def test_a_player_that_reads_state_is_refused(field, at_once):
 
 
 def test_a_kernel_that_differs_is_not_used(at_once, monkeypatch):
-    right = fusing._Fused.__call__
-    monkeypatch.setattr(fusing._Fused, "__call__", lambda *given: right(*given) ^ 1)
+    right = fusing._FusedFunction.__call__
+    monkeypatch.setattr(fusing._FusedFunction, "__call__", lambda *given: right(*given) ^ 1)
     env = simulacrum.make("connect_four", 5)
     env.reset(seed=0)
     with pytest.warns(UserWarning, match="stays unfused.*row 0: got 2, expected 3"):

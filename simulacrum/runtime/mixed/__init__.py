@@ -1,5 +1,8 @@
-"""Several envs as one batch of tokens, with an env id for each row."""
+"""Several envs as one batch, whose observations and actions are tokens: vectors padded to sizes that all envs share.
 
-from simulacrum.runtime.mixed.env import MixedEnv, mix
+Start at `env`. Its `backend` steps one `member` for each env, and `adapters` convert to and from tokens.
+"""
 
-__all__ = ["MixedEnv", "mix"]
+from simulacrum.runtime.mixed.env import MixedEnv, Rules, mix
+
+__all__ = ["MixedEnv", "Rules", "mix"]

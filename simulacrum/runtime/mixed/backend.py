@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,15 +11,17 @@ from simulacrum import rng
 from simulacrum.backends.base import Backend
 from simulacrum.contract.interface import Interface
 from simulacrum.errors import BadAction
-from simulacrum.players.action_guide import ActionGuide
+from simulacrum.players.action_guide import ActionGuide, ActionValue
+from simulacrum.rules.canvas import Canvas
 from simulacrum.runtime.mixed.member import Member
 from simulacrum.support import cuda_graphs
 
-COMMON = ("seeds", "episodes", "t")
-_STAYS = -1
+COMMON = ("seeds", "episodes", "t")  # The fields that every env has.
+_STAYS = -1  # The next env id of a row that is not about to switch.
 
 
-def _field(member: Member, name: str) -> str:
+def _saved_name(member: Member, name: str) -> str:
+    """A member's field, as the whole batch's state names it."""
     return name if name in COMMON else f"{member.adapter.name}.{name}"
 
 
@@ -31,31 +33,37 @@ class MixedBackend(Backend):
     def __init__(self, game: Interface, backends: Sequence[Backend], ids: Tensor) -> None:
         super().__init__(game, len(ids), ids.device)
         self.name = "+".join(dict.fromkeys(backend.name for backend in backends))
-        self.first_ids, self.next_ids, self.switching = ids, torch.full_like(ids, _STAYS), False
+        self.first_ids = ids
+        self.next_ids = torch.full_like(ids, _STAYS)
+        self.switching = False
         self._captured = False  # Whether a CUDA graph has recorded a step, and so depends on the members' memory.
-        self._seat(ids, backends)
+        self._assign_rows(ids, backends)
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         self.schedule(torch.arange(self.n, device=self.device), self.ids)
         if not torch.equal(self.ids, self.first_ids):
-            self._seat(self.first_ids)
+            self._assign_rows(self.first_ids)
         for member in self.active:
             member.backend.restart(seeds[member.rows], member.view)
-        self._show(view)
+        self._write_view(view)
 
     def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         for member in self.active:
             member.backend.reset(mask[member.rows], member.view)
-        self._show(view)
+        self._write_view(view)
 
     def check_reset(self, seeds: Tensor | None, mask: Tensor | None) -> None:
         if seeds is not None and mask is None:
             self._check_rows_may_move(self.first_ids, self.ids)
         for member in self.active:
-            member.backend.check_reset(*(None if x is None else x[member.rows] for x in (seeds, mask)))
+            own_seeds = None if seeds is None else seeds[member.rows]
+            own_mask = None if mask is None else mask[member.rows]
+            member.backend.check_reset(own_seeds, own_mask)
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
-        *view, reward, terminated, truncated, played_in, final_obs = out
+        at = self.game.positions
+        reward, terminated, truncated, final_env_id = out[at.transition]
+        (final_obs,) = out[at.final_obs]
         self._captured = self._captured or cuda_graphs.is_capturing(self.device)
         for member in self.active:
             member.take_actions(actions)
@@ -63,11 +71,11 @@ class MixedBackend(Backend):
             self._raise_if_bad(actions)
         for member in self.active:
             member.step(final_obs, reward, terminated, truncated)
-        played_in.copy_(self.ids)
+        final_env_id.copy_(self.ids)
         if self.switching:
             truncated |= (self.next_ids != _STAYS) & ~terminated
             self._switch()
-        self._show(view)
+        self._write_view(out[at.view])
 
     def schedule(self, rows: Tensor, ids: Tensor) -> None:
         self._check_rows_may_move(ids, self.ids[rows])
@@ -77,10 +85,10 @@ class MixedBackend(Backend):
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
         state = {name: self.ids.new_zeros((self.n, *x.shape), dtype=x.dtype) for name, x in self.game.fields.items()}
         for member in self.members:
-            state |= {_field(member, name): x for name, x in member.backend.read(list(member.game.shared)).items()}
+            state |= {_saved_name(member, name): x for name, x in member.backend.read(list(member.game.shared)).items()}
         for member in self.active:
             for name, tensor in member.backend.read(list(member.game.fields)).items():
-                state[_field(member, name)][member.rows] = tensor
+                state[_saved_name(member, name)][member.rows] = tensor
         state |= {"env_id": self.ids.clone(), "next_env_id": self.next_ids.clone()}
         return {name: state[name] for name in names}
 
@@ -101,11 +109,11 @@ class MixedBackend(Backend):
     def _write_members(self, state: Mapping[str, Tensor]) -> None:
         ids, next_ids = state["env_id"], state["next_env_id"]
         if not torch.equal(ids, self.ids):
-            self._seat(ids.clone())
+            self._assign_rows(ids.clone())
         self.schedule(torch.arange(self.n, device=self.device), torch.where(next_ids == _STAYS, ids, next_ids))
         for member in self.members:
-            own = {name: state[_field(member, name)][member.rows] for name in member.game.fields if member.n}
-            member.backend.write(own | {name: state[_field(member, name)] for name in member.game.shared})
+            own = {name: state[_saved_name(member, name)][member.rows] for name in member.game.fields if member.n}
+            member.backend.write(own | {name: state[_saved_name(member, name)] for name in member.game.shared})
         self.reset(torch.zeros_like(ids, dtype=torch.bool), self.empty_view())
 
     def _check_rows_may_move(self, new_ids: Tensor, ids: Tensor) -> None:
@@ -129,45 +137,57 @@ class MixedBackend(Backend):
     def guide(self) -> ActionGuide:
         return _MixedGuide(self)
 
-    def _seat(self, ids: Tensor, backends: Sequence[Backend] = ()) -> None:
-        pairs = zip(backends or [member.backend for member in self.members], self.game.adapters, strict=True)
-        self.members: list[Member] = [Member(*pair, (ids == at).nonzero()[:, 0]) for at, pair in enumerate(pairs)]
-        self.ids, self.active = ids, [member for member in self.members if member.n]
+    def _assign_rows(self, ids: Tensor, backends: Sequence[Backend] = ()) -> None:
+        """Gives each member the rows that have its id. Their state must then be written."""
+        backends = backends or [member.backend for member in self.members]
+        self.members: list[Member] = [
+            Member(backend, adapter, rows=(ids == env_id).nonzero()[:, 0])
+            for env_id, (backend, adapter) in enumerate(zip(backends, self.game.adapters, strict=True))
+        ]
+        self.ids = ids
+        self.active = [member for member in self.members if member.n]
         self.masks = torch.zeros((self.n, *self.game.actions.shape), dtype=torch.bool, device=self.device)
         for member in self.active:
             self.masks[member.rows] = member.adapter.token_mask(None, member.n, self.device)
 
-    def _show(self, view: Sequence[Tensor]) -> None:
+    def _write_view(self, view: Sequence[Tensor]) -> None:
         obs, mask, ids = view
-        mask.copy_(self.masks), ids.copy_(self.ids)
+        mask.copy_(self.masks)
+        ids.copy_(self.ids)
         for member in self.active:
-            member.show(obs, mask)
+            member.write_view(obs, mask)
 
     def _raise_if_bad(self, actions: Tensor) -> None:
-        """For all members before any steps."""
+        """Checks every member's actions before any member steps, so that a bad one changes nothing."""
         if not math.isfinite(actions.sum()):
             self.game.actions.raise_if_bad(actions)
         for member in self.active:
-            if member.mask is not None and (bad := member.game.actions.bad_values(member.actions, member.mask)).any():
+            if member.mask is None:
+                continue
+            bad = member.game.actions.bad_values(member.actions, member.mask)
+            if bad.any():
                 at = int(bad.nonzero()[0, 0])
                 action = f"{member.actions[at].tolist()} is not legal there in {member.adapter.name}"
                 raise BadAction(f"bad action in row {int(member.rows[at])}: {action}. No row was stepped.")
 
     def _switch(self) -> None:
         """A row that moves gets a new instance seed, so that coming back does not replay its old episodes."""
-        state, moving = self.read_all(), self.next_ids != _STAYS
+        state = self.read_all()
+        moving = self.next_ids != _STAYS
         for name in self.game.fields.keys() - {*COMMON, "env_id"}:
             state[name][moving] = 0
-        for at, member in enumerate(self.members):
-            if len(rows := (self.next_ids == at).nonzero()[:, 0]):
-                fresh = member.backend.resized(len(rows))
-                fresh.restart(rng.episode_key_torch(state["seeds"][rows], ~state["episodes"][rows]), fresh.empty_view())
-                for name, tensor in fresh.read(list(fresh.game.fields)).items():
-                    state[_field(member, name)][rows] = tensor
-        self.write(
-            state
-            | {"env_id": torch.where(moving, self.next_ids, self.ids), "next_env_id": torch.full_like(self.ids, _STAYS)}
-        )
+        for env_id, member in enumerate(self.members):
+            rows = (self.next_ids == env_id).nonzero()[:, 0]
+            if len(rows) == 0:
+                continue
+            new_seeds = rng.episode_key_torch(state["seeds"][rows], ~state["episodes"][rows])
+            arrivals = member.backend.resized(len(rows))
+            arrivals.restart(new_seeds, arrivals.empty_view())
+            for name, tensor in arrivals.read(list(arrivals.game.fields)).items():
+                state[_saved_name(member, name)][rows] = tensor
+        state["env_id"] = torch.where(moving, self.next_ids, self.ids)
+        state["next_env_id"] = torch.full_like(self.ids, _STAYS)
+        self.write(state)
 
 
 class _MixedGuide(ActionGuide):
@@ -178,17 +198,18 @@ class _MixedGuide(ActionGuide):
     def uniform(self, seeds: Tensor, mask: Tensor | None) -> Tensor:
         actions = seeds.new_zeros((self.n, *self.game.actions.shape), dtype=torch.float32)
         for member in self.backend.active:
-            member.draw(seeds, actions)
+            member.write_uniform_actions(seeds, actions)
         return actions
 
-    def describe(self, action: Any, row: int) -> str:
+    def describe(self, action: ActionValue, row: int) -> str:
         member, place = self._find(row)
         return member.guide.describe(member.adapter.action(torch.tensor([action], device="cpu"))[0].tolist(), place)
 
-    def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
+    def paint(self, canvas: Canvas, state: dict[str, np.ndarray], row: int) -> None:
         member, place = self._find(row)
-        member.guide.paint(canvas, {name: state[_field(member, name)] for name in member.game.fields}, place)
+        member.guide.paint(canvas, {name: state[_saved_name(member, name)] for name in member.game.fields}, place)
 
     def _find(self, row: int) -> tuple[Member, int]:
+        """The member that has this row of the batch, and the row's number within it."""
         ids = self.backend.ids
         return self.backend.members[int(ids[row])], int((ids[:row] == ids[row]).sum())
