@@ -173,6 +173,7 @@ def test_a_graph_outlives_the_builds_of_its_lane_kernels():
     for kernel in vars(simulacrum.kernels.library.legal).values():
         if isinstance(kernel, lanes.LaneKernel):
             kernel._builds.clear()
+    legal.to_words(mask)  # Triton itself keeps the latest function of each name.
     gc.collect()
     out.zero_()
     replay()
