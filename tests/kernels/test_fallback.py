@@ -36,7 +36,9 @@ with warnings.catch_warnings(record=True) as warned:
     if env.backend == "torch":
         pytest.raises((ValueError, RuntimeError), simulacrum.make, "leduc", device=device, backend=fused)
 digest = hashlib.sha256(b"".join(x.cpu().numpy().tobytes() for x in leaves(results).values())).hexdigest()
-print(json.dumps({"digest": digest, "backend": trained.backend, "warnings": [str(x.message) for x in warned]}))
+# A CUDA build of torch warns of the emulated GPU's driver, from its C++.
+ours = [str(x.message) for x in warned if "Triggered internally" not in str(x.message)]
+print(json.dumps({"digest": digest, "backend": trained.backend, "warnings": ours}))
 """
 REFUSE = """
 def refuse(*arguments, **options):
