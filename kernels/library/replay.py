@@ -1,30 +1,46 @@
-"""Lane kernels of the replay buffer. A transition's serial counts all adds, and its slot is that mod the capacity."""
+"""Lane kernels of the replay buffer: transitions, then the sum tree of priorities, then the frame store.
+
+A transition's serial number counts all transitions added before it, and its slot is that modulo the capacity.
+"""
 
 import functools
+import itertools
 import math
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from simulacrum import math as exact
 from simulacrum.math.primitives import top_bits
 
 from ..lanes import Array, Lane, Lanes, kernel
+from ..lanes.language import Variable
 
-# Places in the counters: the serials that an add starts and ends at, the draws so far, and their seed.
+# Entries of `counters`: the serials that the latest add begins and ends at, the number of draws so far, and their seed.
 BEGIN, END, DRAWS, SEED = range(4)
-FAN_BITS = 3
-SUM, LEAST, MOST = range(3)
+# A list of fields starts with these. Then come the other parts of obs, the parts of next_obs, and all other fields.
+REWARD, TERMINATED, TRUNCATED, FIRST_OBS = range(4)
+# In `following` and `latest`: there is no such transition.
+NO_LINK = -1
 
 
 class Columns(NamedTuple):
-    """The fields in order: reward, both flags, each part of obs, the same of next_obs, and the others."""
+    """Describes a list of fields."""
 
-    sizes: tuple[int, ...]
-    parts: int
-    of_last: tuple[bool, ...]  # Whether an n-step transition takes this field from its last step.
+    sizes: tuple[int, ...]  # The number of elements in one row of each field.
+    obs_parts: int
+    from_last_step: tuple[bool, ...]  # Whether an n-step transition takes each field from its last step.
+
+    @property
+    def obs(self) -> slice:
+        return slice(FIRST_OBS, FIRST_OBS + self.obs_parts)
+
+    @property
+    def next_obs(self) -> slice:
+        return slice(self.obs.stop, self.obs.stop + self.obs_parts)
 
 
-def _uniform_bits(k: Lanes, counters: Array) -> Lane:
+def _random_bits(k: Lanes, counters: Array) -> Lane:
     return k.hash(counters[SEED], counters[DRAWS] + k.row)
 
 
@@ -33,30 +49,35 @@ def add(
     k: Lanes,
     counters: Array,
     latest: Array | None,
-    following: Array,
-    *fields: Array,
+    following: Array | None,
+    stored: Sequence[Array],
+    given: Sequence[Array],
+    streams: Array | None,
+    *,
     columns: Columns,
     capacity: int,
 ) -> None:
-    """`fields` has the stored ones, the given ones, and perhaps the rows' streams. With `latest`, it links each stream.
+    """Copies the `given` fields into the `stored` ones. For n-step returns, it also links each stream's transitions.
 
-    A link needs the same episode and an `obs` that is the earlier `next_obs`, so a reset that raised no flag ends it.
+    `latest` has the serial of each stream's newest transition, and `following` has the slot that comes after each slot.
+    A link needs the same episode and an `obs` equal to the earlier `next_obs`, so a reset that raised no flag ends it.
     """
-    count = len(columns.sizes)
-    stored, given, streams = fields[:count], fields[count : 2 * count], fields[2 * count :]
     serial = counters[BEGIN] + k.row
     slot = serial % capacity
-    if latest:
-        stream = streams[0][k.row] if streams else k.row
-        before = latest[stream]
-        place, linked = k.maximum(before, 0) % capacity, (before >= 0) & (before >= counters[END] - capacity)
-        for at in range(3, 3 + columns.parts):
+    if latest and following:
+        stream = streams[k.row] if streams else k.row
+        previous_serial = latest[stream]
+        previous_slot = k.maximum(previous_serial, 0) % capacity
+        linked = (previous_serial >= 0) & (previous_serial >= counters[END] - capacity)
+        parts = zip(given[columns.obs], stored[columns.next_obs], columns.sizes[columns.obs], strict=True)
+        for obs, stored_next_obs, size in parts:
             with k.when(linked):
-                linked = k.equal(given[at].at(k.row), stored[at + columns.parts].at(place), columns.sizes[at])
+                linked = k.equal(obs.at(k.row), stored_next_obs.at(previous_slot), size)
         with k.when(linked):
-            following[place] = slot
-        following[slot] = -1
-        latest[stream] = k.where(given[1][k.row].to("i1") | given[2][k.row].to("i1"), -1, serial)
+            following[previous_slot] = slot
+        following[slot] = NO_LINK
+        done = given[TERMINATED][k.row].to("i1") | given[TRUNCATED][k.row].to("i1")
+        latest[stream] = k.where(done, NO_LINK, serial)
     for size, source, target in zip(columns.sizes, given, stored, strict=True):
         k.copy(target.at(slot), source.at(k.row), size)
 
@@ -66,58 +87,84 @@ def gather(
     k: Lanes,
     counters: Array,
     following: Array | None,
-    *fields: Array,
+    stored: Sequence[Array],
+    slots: Array,
+    weights: Array,
+    discount: Array,
+    results: Sequence[Array],
+    *,
     columns: Columns,
     capacity: int,
     steps: int,
     gamma: float,
     draw: bool,
 ) -> None:
-    """`fields` has the stored ones, the slots, weights and discounts, and the results. `draw` picks uniform slots."""
-    stored, (slots, weights, discount, *results) = fields[: len(columns.sizes)], fields[len(columns.sizes) :]
-    first = top_bits(_uniform_bits(k, counters), 63) % k.minimum(counters[END], capacity) if draw else slots[k.row]
+    """Copies the transitions in `slots` into `results`. With `draw`, it first draws the slots uniformly.
+
+    With `following`, a transition spans up to `steps` steps, and its reward is their discounted sum.
+    """
     if draw:
-        slots[k.row], weights[k.row] = first, 1.0
-    last, factor = _walk(k, following, first, steps, gamma, capacity, lambda slot, factor, going: None)
-    discount[k.row] = factor
-    for at, (size, source, target) in enumerate(zip(columns.sizes, stored, results, strict=True)):
-        if at or not following:
-            k.copy(target.at(k.row), source.at(last if columns.of_last[at] else first), size)
-    for j in k.range(columns.sizes[0] if following else 0):
-        total = k.variable(stored[0][first, j], "f64")
+        first = top_bits(_random_bits(k, counters), 63) % k.minimum(counters[END], capacity)
+        slots[k.row] = first
+        weights[k.row] = 1.0
+    else:
+        first = slots[k.row]
 
-        def earn(slot: Lane, factor: Lane, going: Lane, total: Any = total, j: Any = j) -> None:
-            total.value = k.where(going, total.value + factor * stored[0][slot, j].to("f64"), total.value)
+    last = k.variable(first)
+    last_discount = k.variable(gamma, "f64")
+    if following:
+        for _ in _follow_links(k, following, last, last_discount, steps, gamma, capacity):
+            pass
+    last_slot = last.value
+    discount[k.row] = last_discount.value
 
-        _walk(k, following, first, steps, gamma, capacity, earn)
-        results[0][k.row, j] = total.value
+    for field, (size, source, target) in enumerate(zip(columns.sizes, stored, results, strict=True)):
+        if field == REWARD and following:
+            continue  # It is summed below.
+        k.copy(target.at(k.row), source.at(last_slot if columns.from_last_step[field] else first), size)
+
+    if following:
+        rewards = stored[REWARD]
+        for j in k.range(columns.sizes[REWARD]):
+            total = k.variable(rewards[first, j], "f64")
+            slot = k.variable(first)
+            factor = k.variable(gamma, "f64")
+            for moved in _follow_links(k, following, slot, factor, steps, gamma, capacity):
+                total.value = k.where(moved, total.value + factor.value * rewards[slot.value, j].to("f64"), total.value)
+            results[REWARD][k.row, j] = total.value
 
 
-def _walk(
-    k: Lanes, following: Array | None, first: Lane, steps: int, gamma: float, capacity: int, visit: Any
-) -> tuple[Lane, Lane]:
-    """The last slot within `steps` of the first, and the discount after it."""
-    slot, factor = k.variable(first), k.variable(gamma, "f64")
+def _follow_links(
+    k: Lanes, following: Array, slot: Variable, discount: Variable, steps: int, gamma: float, capacity: int
+) -> Iterator[Lane]:
+    """Moves `slot` along up to `steps - 1` links, and yields after each whether there was one.
+
+    After each yield, `discount` is multiplied by `gamma` in the rows that moved.
+    """
     for _ in k.range(steps - 1):
-        assert following
         link = following[slot.value]
-        going = (link >= 0) & (link < capacity)
-        slot.value = k.where(going, link, slot.value)
-        visit(slot.value, factor.value, going)
-        factor.value = k.where(going, factor.value * gamma, factor.value)
-    return slot.value, factor.value
+        moved = (link >= 0) & (link < capacity)
+        slot.value = k.where(moved, link, slot.value)
+        yield moved
+        discount.value = k.where(moved, discount.value * gamma, discount.value)
+
+
+# The sum tree's leaves are the slots' masses: their priorities to the power alpha. A node has 2**FAN_BITS children.
+FAN_BITS = 3
+# A node's columns: the sum, the smallest and the largest of the masses under it. Empty slots do not count.
+SUM, MIN, MAX = range(3)
 
 
 @kernel(lanes=4)
 def newcomers(k: Lanes, counters: Array, masses: Array, root: Array, *, capacity: int) -> None:
-    """New transitions get the largest mass there is, or 1."""
-    masses[(counters[BEGIN] + k.row) % capacity] = k.where(root[0, MOST] > 0.0, root[0, MOST], 1.0)
+    """Gives the transitions of the latest add the largest mass there is, or 1 in an empty buffer."""
+    masses[(counters[BEGIN] + k.row) % capacity] = k.where(root[0, MAX] > 0.0, root[0, MAX], 1.0)
 
 
 @kernel(lanes=4, serial=True)
 def set_masses(k: Lanes, slots: Array, errors: Array, masses: Array, *, alpha: float) -> None:
-    size = abs(errors[k.row].to("f64")) + 1e-8
-    masses[slots[k.row]] = size if alpha == 1 else exact.exp(alpha * exact.log(size))
+    priority = abs(errors[k.row].to("f64")) + 1e-8
+    masses[slots[k.row]] = priority if alpha == 1 else exact.exp(alpha * exact.log(priority))
 
 
 @kernel(lanes=1, serial=True)
@@ -129,50 +176,67 @@ def sum_up(
     counters: Array | None,
     *,
     height: int,
-    nodes: int,
-    capacity: int,
+    nodes: int = 0,
+    capacity: int = 0,
 ) -> None:
-    """Works out nodes afresh from their children, so that no error builds up.
+    """Recomputes nodes of one `level` from their children, so that no rounding error builds up.
 
-    They are those above the `slots`, or above the latest add, or else all. At height 1 the children are masses.
+    With `slots`, it does the nodes above those. With `counters`, `nodes` and `capacity`, it does those above the latest
+    add. Otherwise it does all of them. At height 1 the children are masses.
     """
-    node = k.row
-    if slots or counters:
-        start = slots[k.row] if slots else counters[BEGIN] % capacity  # type: ignore[index]
-        node = start >> FAN_BITS * height if slots else ((start >> FAN_BITS * height) + k.row) % nodes
+    if slots:
+        node = slots[k.row] >> (FAN_BITS * height)
+    elif counters:
+        first_node = (counters[BEGIN] % capacity) >> (FAN_BITS * height)
+        node = (first_node + k.row) % nodes
+    else:
+        node = k.row
     children = [(node << FAN_BITS) + at for at in range(2**FAN_BITS)]
     if height == 1:
-        sums = highs = [below[child] for child in children]
-        lows = [k.where(mass > 0.0, mass, math.inf) for mass in sums]
+        sums = maxima = [below[child] for child in children]
+        minima = [k.where(mass > 0.0, mass, math.inf) for mass in sums]
     else:
-        sums, lows, highs = ([below[child, column] for child in children] for column in (SUM, LEAST, MOST))
+        sums = [below[child, SUM] for child in children]
+        minima = [below[child, MIN] for child in children]
+        maxima = [below[child, MAX] for child in children]
     level[node, SUM] = functools.reduce(operator.add, sums)
-    level[node, LEAST] = functools.reduce(k.minimum, lows)
-    level[node, MOST] = functools.reduce(k.maximum, highs)
+    level[node, MIN] = functools.reduce(k.minimum, minima)
+    level[node, MAX] = functools.reduce(k.maximum, maxima)
 
 
 @kernel(lanes=4)
 def descend(
-    k: Lanes, counters: Array, beta: Array, slots: Array, weights: Array, masses: Array, *levels: Array
+    k: Lanes, counters: Array, beta: Array, slots: Array, weights: Array, masses: Array, levels: Sequence[Array]
 ) -> None:
-    """Draws slots in proportion to their masses. `levels` goes up to the root."""
-    root = levels[-1]
-    point, node = top_bits(_uniform_bits(k, counters), 53).to("f64") * 2.0**-53 * root[0, SUM], k.lift(0)
-    for level in [*levels[-2::-1], masses]:
-        first, before = node << FAN_BITS, k.lift(0.0, "f64")
-        node, rest = first, point
-        for child in (first + at for at in range(2**FAN_BITS)):
-            mass = level[child]
-            taken = (mass > 0.0) & (before <= point)  # The last such, so rounding never leads to an empty slot.
-            node, rest = k.where(taken, child, node), k.where(taken, point - before, rest)
-            before += mass
-        point = rest
+    """Draws slots in proportion to their masses, with their importance weights. `levels` ends with the root."""
+    *below_root, root = levels
+    point = top_bits(_random_bits(k, counters), 53).to("f64") * 2.0**-53 * root[0, SUM]
+    node = k.lift(0)
+    for level in [*reversed(below_root), masses]:
+        first_child = node << FAN_BITS
+        mass_before = k.lift(0.0, "f64")
+        node = first_child
+        point_in_child = point
+        for at in range(2**FAN_BITS):
+            child = first_child + at
+            mass = level[child]  # Of a node, this reads the first column, which is SUM.
+            # The last child that passes is taken, so rounding never leads to an empty slot.
+            taken = (mass > 0.0) & (mass_before <= point)
+            node = k.where(taken, child, node)
+            point_in_child = k.where(taken, point - mass_before, point_in_child)
+            mass_before += mass
+        point = point_in_child
     slots[k.row] = node
-    weights[k.row] = exact.exp(-beta[0] * exact.log(masses[node] / root[0, LEAST]))
+    weights[k.row] = exact.exp(-beta[0] * exact.log(masses[node] / root[0, MIN]))
 
 
-# Places in the frame store's record: frames so far, and the adds and the frames in use as last planned.
+# Entries of the frame store's `record`: frames stored so far, adds so far, and the frames in use after the latest add.
 FRAMES, ADDS, IN_USE = range(3)
+# Entries of its `room`: the pool's length, and the age in frames past which a stored frame is no longer shared with a
+# next_obs, or with an obs. Those limits are what lets old frames be overwritten.
+POOL_LENGTH, MAX_AGE_IN_NEXT_OBS, MAX_AGE_IN_OBS = range(3)
+# Below every entry of a plan, whose negative entries stand for new frames.
+_NO_FRAME = -(2**62)
 
 
 @kernel(lanes=1, block=1)
@@ -191,40 +255,50 @@ def match_frames(
     stack: int,
     size: int,
 ) -> None:
-    """For each frame of both stacks, `plan` gets the serial of an equal stored frame, or -1 - its rank among the new.
+    """Finds which frames of `obs` and `next_obs` are already stored. `counts` gets each row's number of new frames.
 
-    `room` is the pool's length and two ages. Past the first a frame is not used for next_obs, and past the second
-    not at all, which is what lets old ones be overwritten.
+    For each frame of both stacks, `plan` gets the serial of an equal stored frame, or -1 - its rank among the row's new
+    frames. `latest` has the serials of each stream's latest next_obs.
     """
     stream = streams[k.row] if streams else k.row
-    count, stacks = k.variable(0), (obs, next_obs)
-    found: list[Lane] = []
-    for side, at in ((side, at) for side in range(2) for at in range(stack)):
-        frame, oldest = stacks[side].at(k.row, at), k.maximum(record[FRAMES] - room[2 - side], 0)
-        if side:  # A stack moves by one, in either direction.
-            choices = [(found[j], obs.at(k.row, j)) for j in (at + 1, at - 1) if 0 <= j < stack]
-        else:  # An episode's first stack is padded with zeros or with copies.
+    new_frames = k.variable(0)
+    planned: list[Lane] = []
+    for is_next, at in itertools.product((False, True), range(stack)):
+        frame = (next_obs if is_next else obs).at(k.row, at)
+        oldest = k.maximum(record[FRAMES] - room[MAX_AGE_IN_NEXT_OBS if is_next else MAX_AGE_IN_OBS], 0)
+        if is_next:  # A stack moves by one frame, in either direction.
+            candidates = [(planned[j], obs.at(k.row, j)) for j in (at + 1, at - 1) if 0 <= j < stack]
+        else:
             earlier = latest[stream, at]
-            choices = [(k.where(earlier < 0, -(2**62), earlier), pool.at(k.maximum(earlier, 0) % room[0]))]
-            choices += [(found[at - 1], obs.at(k.row, at - 1))] if at else []
-        serial, matched = -1 - count.value, k.lift(False)
-        for other, pixels in choices:
-            with k.when(~matched & ((other >= oldest) | ((other < 0) & (other > -(2**62))))):
+            earlier_serial = k.where(earlier < 0, _NO_FRAME, earlier)
+            candidates = [(earlier_serial, pool.at(k.maximum(earlier, 0) % room[POOL_LENGTH]))]
+            if at > 0:  # An episode's first stack is padded with zeros or with copies, so its frames repeat.
+                candidates.append((planned[at - 1], obs.at(k.row, at - 1)))
+
+        entry = -1 - new_frames.value
+        matched = k.lift(False)
+        for candidate, pixels in candidates:
+            is_new = (candidate < 0) & (candidate > _NO_FRAME)
+            with k.when(~matched & ((candidate >= oldest) | is_new)):
                 same = k.equal(frame, pixels, size)
-            serial, matched = k.where(same, other, serial), matched | same
-        count.value += (~matched).to("i64")
-        found.append(serial)
-        plan[k.row, side * stack + at] = serial
-    counts[k.row] = count.value
+            entry = k.where(same, candidate, entry)
+            matched = matched | same
+        new_frames.value += (~matched).to("i64")
+        plan[k.row, len(planned)] = entry
+        planned.append(entry)
+    counts[k.row] = new_frames.value
 
 
 @kernel(lanes=1)
 def count_frames(
     k: Lanes, ends: Array, counters: Array, record: Array, room: Array, floors: Array, *, capacity: int
 ) -> None:
-    """One row. Notes how many frames the pool must hold after this add, of which `ends` is the last running count."""
+    """Runs on one row. Records how many frames the pool must hold after this add, which has `ends[0]` new frames.
+
+    `floors` has, for each slot, the lowest serial that its transition's frames can have.
+    """
     oldest = k.maximum(counters[END] - capacity, 0)
-    floor = k.where(oldest < counters[BEGIN], floors[oldest % capacity], record[FRAMES] - room[2])
+    floor = k.where(oldest < counters[BEGIN], floors[oldest % capacity], record[FRAMES] - room[MAX_AGE_IN_OBS])
     record[IN_USE] = record[FRAMES] + ends[0] - k.maximum(floor, 0)
     record[ADDS] += 1
 
@@ -250,24 +324,37 @@ def store_frames(
     size: int,
     capacity: int,
 ) -> None:
+    """Copies the `plan`'s new frames into the pool, and writes the serials of both stacks.
+
+    `ends` is the cumulative sum of the rows' numbers of new frames.
+    """
     stream = streams[k.row] if streams else k.row
-    start = record[FRAMES] + k.where(k.row > 0, ends[k.maximum(k.row - 1, 0)], 0)
+    first_new_serial = record[FRAMES] + k.where(k.row > 0, ends[k.maximum(k.row - 1, 0)], 0)
     written = k.variable(0)
-    for side, at in ((side, at) for side in range(2) for at in range(stack)):
-        planned = plan[k.row, side * stack + at]
-        serial, fresh = k.where(planned < 0, start - 1 - planned, planned), planned == -1 - written.value
-        with k.when(fresh):
-            k.copy(pool.at(serial % room[0]), (obs, next_obs)[side].at(k.row, at), size)
-        written.value += fresh.to("i64")
-        (serials, next_serials)[side][k.row, at] = serial
-        if side:
+    for column, (is_next, at) in enumerate(itertools.product((False, True), range(stack))):
+        entry = plan[k.row, column]
+        serial = k.where(entry < 0, first_new_serial - 1 - entry, entry)
+        unwritten = entry == -1 - written.value  # A new frame may occur twice, and only the first is copied.
+        with k.when(unwritten):
+            k.copy(pool.at(serial % room[POOL_LENGTH]), (next_obs if is_next else obs).at(k.row, at), size)
+        written.value += unwritten.to("i64")
+        if is_next:
+            next_serials[k.row, at] = serial
             latest[stream, at] = serial
-    floors[(counters[BEGIN] + k.row) % capacity] = record[FRAMES] - room[2]
+        else:
+            serials[k.row, at] = serial
+    floors[(counters[BEGIN] + k.row) % capacity] = record[FRAMES] - room[MAX_AGE_IN_OBS]
 
 
 @kernel(lanes=1, block=1)
-def fetch_frames(k: Lanes, pool: Array, room: Array, *stacks: Array, size: int, stack: int) -> None:
-    """A row for each place in a stack. Both of a transition's stacks go together, since they share most frames."""
-    row, at = k.row // stack, k.row % stack
-    for serials, frames in zip(stacks[:2], stacks[2:], strict=True):
-        k.copy(frames.at(row, at), pool.at(k.maximum(serials[row, at], 0) % room[0]), size)
+def fetch_frames(
+    k: Lanes, pool: Array, room: Array, serials: Sequence[Array], stacks: Sequence[Array], *, size: int, stack: int
+) -> None:
+    """Fills `stacks` with the frames that `serials` names. It runs on one row for each frame of a stack.
+
+    A transition's obs and next_obs are fetched together, since they share most of their frames.
+    """
+    row = k.row // stack
+    at = k.row % stack
+    for source, target in zip(serials, stacks, strict=True):
+        k.copy(target.at(row, at), pool.at(k.maximum(source[row, at], 0) % room[POOL_LENGTH]), size)

@@ -1,6 +1,8 @@
-"""Keeps each image of a frame stack once. Only equal frames are shared, so any input comes back exact."""
+"""Stores each image of a frame stack once. Only equal frames are shared, so any input comes back exactly."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,77 +12,81 @@ from simulacrum.kernels.library import replay
 from simulacrum.replay.host import zeroed
 from simulacrum.support.devices import check_room
 
-_SPARE = 0.04  # For the extra frames that episodes start with. The pool grows if that is too little.
+_SPARE_SHARE = 0.04  # For the extra frames that episodes start with. The pool grows if that is too little.
 _ADDS_A_GPU_MAY_LAG = 8
 
 
+class _PreparedAdd(NamedTuple):
+    """The calls and the scratch tensors for one batch size."""
+
+    match: Callable[..., object]  # This and `store` take n, obs, next_obs, any streams, `latest` and `pool`.
+    record_usage: Callable[[], object]
+    store: Callable[..., object]
+    ends: Tensor  # Each row's number of new frames, and then their cumulative sum.
+    new_frames: Tensor  # The last entry of `ends`.
+    serials: tuple[Tensor, Tensor]  # Of obs and of next_obs.
+
+
 class FrameStore:
-    """A ring of frames, named by serial numbers. A transition holds those of its two stacks."""
+    """A ring of frames, named by serial numbers. A transition holds the serials of its two stacks.
+
+    `kernels/library/replay.py` describes `latest`, `floors`, `record` and `room`.
+    """
 
     def __init__(self, spec: TensorSpec, capacity: int, counters: Tensor) -> None:
         if len(spec.shape) < 2 or not spec.size:
             raise ValueError(f"with frame_stack, obs must be [N, frames, ...] with at least three axes, got {spec}")
-        self.stack, self.size = spec.shape[0], spec.size // spec.shape[0]
-        self.capacity, self.counters, device = capacity, counters, counters.device
-        self.pool = self._new_pool(int(capacity * (1 + _SPARE)) + 2 * self.stack, spec.dtype, device)
-        self.latest, self.floors = counters.new_empty((0, self.stack)), counters.new_zeros(capacity)
-        self.record, self.room = counters.new_zeros(3), counters.new_tensor([len(self.pool), 0, 0])
-        # On a GPU the host sees a copy of the record, which may be some adds behind.
-        self._report = (
-            self.record if device.type == "cpu" else torch.zeros(3, dtype=torch.int64, pin_memory=True, device="cpu")
-        )
-        self._seen, self._adds = self._report.numpy(), 0
-        self._adders: dict[tuple[int, bool], Callable[..., tuple[Tensor, Tensor]]] = {}
+        self.stack = spec.shape[0]  # Frames in a stack.
+        self._size = spec.size // self.stack  # Elements in a frame.
+        self._capacity = capacity
+        self._counters = counters
 
-    def widen(self, streams: int) -> None:
-        added = self.latest.new_full((streams - len(self.latest), self.stack), -1)
+        self.pool = self._new_pool(int(capacity * (1 + _SPARE_SHARE)) + 2 * self.stack, spec.dtype)
+        self.latest = counters.new_empty((0, self.stack))
+        self.floors = counters.new_zeros(capacity)
+        self.record = counters.new_zeros(3)
+        self.room = counters.new_tensor([len(self.pool), 0, 0])
+        self._frames_so_far = self.record[replay.FRAMES : replay.FRAMES + 1]
+
+        # On a GPU the host reads a copy of the record, which may be some adds behind.
+        self._on_gpu = not counters.is_cpu
+        if self._on_gpu:
+            self._host_record = torch.zeros(3, dtype=torch.int64, pin_memory=True, device="cpu")
+        else:
+            self._host_record = self.record
+        self._host_record_array = self._host_record.numpy()
+        self._adds = 0
+        self._prepared_adds: dict[tuple[int, bool], _PreparedAdd] = {}
+
+    def grow_streams(self, count: int) -> None:
+        added = self.latest.new_full((count - len(self.latest), self.stack), -1)
         self.latest = torch.cat([self.latest, added])
-        # Frames past the old age limit may already be gone, so the higher one must not bring them back.
-        self.latest.masked_fill_(self.latest < self.record[replay.FRAMES] - self.room[2], -1)
-        self.room[1].fill_((self.stack + 1) * streams + 2 * self.stack)
-        self.room[2].fill_((self.stack + 3) * streams + 4 * self.stack)
+        # Frames past the old age limit may already be overwritten, so the higher limit must not bring them back.
+        self.latest.masked_fill_(self.latest < self.record[replay.FRAMES] - self.room[replay.MAX_AGE_IN_OBS], -1)
+        self.room[replay.MAX_AGE_IN_NEXT_OBS].fill_((self.stack + 1) * count + 2 * self.stack)
+        self.room[replay.MAX_AGE_IN_OBS].fill_((self.stack + 3) * count + 4 * self.stack)
 
     def add(self, obs: Tensor, next_obs: Tensor, streams: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The serials of both stacks."""
-        given = [obs, next_obs] if streams is None else [obs, next_obs, streams]
-        if (key := (obs.shape[0], streams is None)) not in self._adders:
+        """Stores the new frames, and returns the int64[N, stack] serials of both stacks. The next add reuses those."""
+        n = obs.shape[0]
+        key = n, streams is None
+        if key not in self._prepared_adds:
             with torch.inference_mode(False):
-                self._adders = {key: self._adder(obs, next_obs, streams)}
-        return self._adders[key](self, given)
+                self._prepared_adds = {key: self._prepare_add(obs, next_obs, streams)}
+        prepared = self._prepared_adds[key]
 
-    def _adder(self, obs: Tensor, next_obs: Tensor, streams: Tensor | None) -> Callable[..., tuple[Tensor, Tensor]]:
-        """Prepared once for a batch size, since finding the builds takes a third of an add."""
-        n, shapes, capacity = len(obs), {"stack": self.stack, "size": self.size}, self.capacity
-        plan, ends, (first, second) = (self.counters.new_empty(x) for x in ((n, 2 * self.stack), n, (2, n, self.stack)))
-        total, added, models = (
-            self.record[: replay.FRAMES + 1],
-            ends[-1:],
-            (obs, next_obs, streams, self.latest, self.pool),
-        )
-        planned = self.record, self.room, plan, ends
-        stored = *planned, self.counters, self.floors, first, second
-        match = replay.match_frames.prepare(*models, *planned, **shapes).run
-        count = replay.count_frames.bind(
-            1, added, self.counters, self.record, self.room, self.floors, capacity=capacity
-        )
-        store = replay.store_frames.prepare(*models, *stored, **shapes, capacity=capacity).run
+        given = (obs, next_obs) if streams is None else (obs, next_obs, streams)
+        prepared.match(n, *given, self.latest, self.pool)
+        prepared.ends.cumsum_(0)
+        prepared.record_usage()
+        self._make_room()
+        prepared.store(n, *given, self.latest, self.pool)
+        self._frames_so_far.add_(prepared.new_frames)
+        return prepared.serials
 
-        def add(frames: FrameStore, given: list[Tensor]) -> tuple[Tensor, Tensor]:
-            match(n, *given, frames.latest, frames.pool, *planned)
-            ends.cumsum_(0)
-            count()
-            frames._make_room()
-            store(n, *given, frames.latest, frames.pool, *stored)
-            total.add_(added)
-            return first, second
-
-        return add
-
-    def fetch(self, serials: list[Tensor], stacks: list[Tensor]) -> None:
-        """For obs and next_obs."""
-        replay.fetch_frames(
-            serials[0].numel(), self.pool, self.room, *serials, *stacks, size=self.size, stack=self.stack
-        )
+    def fetch(self, n: int, serials: Sequence[Tensor], stacks: Sequence[Tensor]) -> None:
+        """Fills the `stacks` of obs and next_obs from their `serials`. All are contiguous, with n rows."""
+        self._fetch(n * self.stack, self.pool, *serials, *stacks)
 
     def state(self) -> dict[str, Tensor]:
         used = min(len(self.pool), int(self.record[replay.FRAMES]))
@@ -92,37 +98,107 @@ class FrameStore:
             "room": self.room,
         }
 
-    def load(self, state: dict[str, Tensor]) -> None:
-        self.pool = self._new_pool(int(state["room"][0]), self.pool.dtype, self.pool.device)
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        self.pool = self._new_pool(int(state["room"][replay.POOL_LENGTH]), self.pool.dtype)
         self.pool[: len(state["pool"])] = state["pool"]
         self.latest = state["latest"].to(self.pool.device, copy=True)
-        for name in ("floors", "record", "room"):
-            getattr(self, name).copy_(state[name])
-        self._report.copy_(self.record)
-        self._adds = int(self._seen[replay.ADDS])
+        self.floors.copy_(state["floors"])
+        self.record.copy_(state["record"])
+        self.room.copy_(state["room"])
+        self._host_record.copy_(self.record)
+        self._adds = int(self._host_record_array[replay.ADDS])
+
+    def _prepare_add(self, obs: Tensor, next_obs: Tensor, streams: Tensor | None) -> _PreparedAdd:
+        """Done once for a batch size, since looking up the kernels' builds would take a third of an add."""
+        n = len(obs)
+        ends = self._counters.new_empty(n)
+        new_frames = ends[-1:]
+        serials, next_serials = self._counters.new_empty((2, n, self.stack))
+        # `latest` and `pool` vary because they are replaced when they grow.
+        varying = ("obs", "next_obs", "streams", "latest", "pool")
+        common = {
+            "obs": obs,
+            "next_obs": next_obs,
+            "streams": streams,
+            "latest": self.latest,
+            "pool": self.pool,
+            "record": self.record,
+            "room": self.room,
+            "plan": self._counters.new_empty((n, 2 * self.stack)),
+            "stack": self.stack,
+            "size": self._size,
+        }
+        match = replay.match_frames.partial(varying, **common, counts=ends)
+        record_usage = replay.count_frames.bind(
+            1,
+            ends=new_frames,
+            counters=self._counters,
+            record=self.record,
+            room=self.room,
+            floors=self.floors,
+            capacity=self._capacity,
+        )
+        store = replay.store_frames.partial(
+            varying,
+            **common,
+            ends=ends,
+            counters=self._counters,
+            floors=self.floors,
+            serials=serials,
+            next_serials=next_serials,
+            capacity=self._capacity,
+        )
+        return _PreparedAdd(match, record_usage, store, ends, new_frames, (serials, next_serials))
+
+    @functools.cached_property
+    def _fetch(self) -> Callable[..., object]:
+        serials = self._counters.new_empty((1, self.stack))
+        stack = self.pool.new_empty((1, self.stack, self._size))
+        return replay.fetch_frames.partial(
+            ("pool", "serials", "stacks"),
+            pool=self.pool,
+            room=self.room,
+            serials=[serials, serials],
+            stacks=[stack, stack],
+            size=self._size,
+            stack=self.stack,
+        )
 
     def _make_room(self) -> None:
+        """Grows the pool if the add that is under way would overwrite frames that are still in use.
+
+        On a GPU, it assumes the worst of the adds that the host has not heard of, and waits only if that would not fit.
+        """
         self._adds += 1
-        most_per_add = 2 * self.stack * self.latest.shape[0] * (self._report is not self.record)
-        if most_per_add:
-            self._report.copy_(self.record, non_blocking=True)
-        adds, in_use = self._seen[replay.ADDS], self._seen[replay.IN_USE]
-        if in_use + (self._adds - adds + 1) * most_per_add > self.pool.shape[0]:
+        margin_per_add = 0
+        if self._on_gpu:
+            margin_per_add = 2 * self.stack * self.latest.shape[0]
+            self._host_record.copy_(self.record, non_blocking=True)
+        unreported_adds = self._adds - self._host_record_array[replay.ADDS]
+        if self._host_record_array[replay.IN_USE] + (unreported_adds + 1) * margin_per_add > self.pool.shape[0]:
             needed = int(self.record[replay.IN_USE])
-            if needed + _ADDS_A_GPU_MAY_LAG * most_per_add > len(self.pool):
-                self._grow(needed + needed // 16 + 2 * _ADDS_A_GPU_MAY_LAG * most_per_add)
+            margin = _ADDS_A_GPU_MAY_LAG * margin_per_add
+            if needed + margin > len(self.pool):
+                self._grow(needed + needed // 16 + 2 * margin)
 
     @torch.inference_mode(False)
     def _grow(self, length: int) -> None:
-        old, total = self.pool, int(self.record[replay.FRAMES])
-        pool, serial = self._new_pool(length, old.dtype, old.device), max(0, total - len(old))
+        """A frame lies at its serial modulo the pool's length, so frames move in runs that wrap in neither pool."""
+        old = self.pool
+        new = self._new_pool(length, old.dtype)
+        total = int(self.record[replay.FRAMES])
+        serial = max(0, total - len(old))
         while serial < total:
-            count = min(total - serial, len(old) - serial % len(old), length - serial % length)
-            pool[serial % length :][:count] = old[serial % len(old) :][:count]
+            source = serial % len(old)
+            target = serial % length
+            count = min(total - serial, len(old) - source, length - target)
+            new[target : target + count] = old[source : source + count]
             serial += count
-        self.pool = pool
-        self.room[0].fill_(length)
+        self.pool = new
+        self.room[replay.POOL_LENGTH].fill_(length)
 
-    def _new_pool(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        check_room(length * self.size * dtype.itemsize, device, f"a frame store of {length:,} frames")
-        return zeroed(length, self.size * dtype.itemsize, device).view(dtype)
+    def _new_pool(self, length: int, dtype: torch.dtype) -> Tensor:
+        device = self._counters.device
+        frame_bytes = self._size * dtype.itemsize
+        check_room(length * frame_bytes, device, f"a frame store of {length:,} frames")
+        return zeroed(length, frame_bytes, device).view(dtype)

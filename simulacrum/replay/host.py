@@ -1,23 +1,25 @@
-"""Where a CPU needs other means than a GPU."""
+"""Two operations that a CPU does best through NumPy, and a GPU through torch."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 
-def setter(tensor: Tensor) -> Callable[[int, Any], object]:
-    """Sets one element with no wait: on a CPU through NumPy, which is twenty times quicker than torch."""
+def setter(tensor: Tensor) -> Callable[[int, float], object]:
+    """Gives `set(index, value)`, which never waits for a GPU. On a CPU, NumPy is twenty times quicker than torch."""
     if tensor.is_cpu:
         return tensor.numpy().__setitem__
     elements = tensor.unbind()
-    return lambda at, value: elements[at].fill_(value)
+    return lambda index, value: elements[index].fill_(value)
 
 
 def zeroed(rows: int, nbytes: int, device: torch.device) -> Tensor:
-    """uint8. Zeros, so that a saved file holds nothing stray; from NumPy, whose pages cost nothing until written."""
+    """uint8[rows, nbytes] of zeros, so that a saved file holds no stray memory.
+
+    On a CPU they come from NumPy, whose pages cost nothing until they are written.
+    """
     if device.type == "cpu":
         return torch.from_numpy(np.zeros((rows, nbytes), np.uint8))
     return torch.zeros((rows, nbytes), dtype=torch.uint8, device=device)

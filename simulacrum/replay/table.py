@@ -1,87 +1,117 @@
-"""The stored fields. Each transition is one record, so that reading it touches as few cache lines as can be."""
+"""The stored transitions. Each is one record, so that reading it touches as few cache lines as possible."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from simulacrum.contract.interface import TensorSpec
 from simulacrum.kernels.library import replay
+from simulacrum.replay.fields import FLAGS, parts_of
 from simulacrum.replay.host import zeroed
 from simulacrum.support.devices import check_room
 
-FIRST = ("reward", "terminated", "truncated")
-OWN_NAMES = ("indices", "weights", "discount")
-
-
-def flattened(fields: Mapping[str, Any], device: torch.device) -> dict[str, Tensor]:
-    """Contiguous tensors on `device` in the order of `Columns`, with a dict's parts named as in "obs.image"."""
-    flat = {}
-    for name in dict.fromkeys([*FIRST, "obs", "next_obs", *fields]):
-        if name in OWN_NAMES or not name.isidentifier():
-            raise ValueError(f"a field may not be called {name!r}")
-        value = fields[name]
-        if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
-            raise TypeError(f"the keys of {name} must be strings, got {list(value)}")
-        parts = {f"{name}.{key}": value[key] for key in sorted(value)} if isinstance(value, Mapping) else {name: value}
-        for label, part in parts.items():
-            try:
-                tensor = (
-                    part
-                    if isinstance(part, Tensor)
-                    else torch.tensor(part.copy() if hasattr(part, "strides") else part, device="cpu")
-                ).detach()
-            except (TypeError, ValueError, RuntimeError) as error:
-                found = getattr(part, "dtype", type(part).__name__)
-                raise TypeError(f"{label} must be a tensor or an array of numbers, got {found}") from error
-            flat[label] = tensor.resolve_conj().resolve_neg().to(device).contiguous()
-    rows = next(iter(flat.values())).shape[:1]
-    for name, tensor in flat.items():
-        if not tensor.dim() or tensor.shape[:1] != rows:
-            found = f"the reward's are {list(rows)}, and {name} is {list(tensor.shape)}"
-            raise ValueError(f"every field must have the same number of rows: {found}")
-    return flat
-
-
-def check_specs(specs: Mapping[str, TensorSpec], linked: bool) -> None:
-    """For the first batch, which decides what all others must be."""
-    obs, next_obs = (
-        {k.removeprefix(side): v for k, v in specs.items() if k.partition(".")[0] == side}
-        for side in ("obs", "next_obs")
-    )
-    if obs != next_obs:
-        wanted, found = (", ".join(map(str, side.values())) for side in (obs, next_obs))
-        raise ValueError(f"next_obs must be like obs, {wanted}; got {found}")
-    for name in FIRST:
-        if name not in specs:
-            raise TypeError(f"{name} must be a tensor, not a dict")
-        if linked and name != "reward" and specs[name].size != 1:
-            raise ValueError(f"with n_step above 1, {name} must have one flag for each row, got {specs[name]}")
+_BYTES_IN_A_GPU_BLOCK = 2**14
 
 
 class TransitionTable:
-    def __init__(self, specs: Mapping[str, TensorSpec], capacity: int, device: torch.device) -> None:
-        starts, end = {}, 0
-        for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
-            starts[name], end = end, end + spec.nbytes
-        widest = max(spec.dtype.itemsize for spec in specs.values())
-        self.record_bytes = -(-end // widest) * widest
-        check_room(capacity * self.record_bytes, device, f"a capacity of {capacity:,}")
-        self.records = zeroed(capacity, self.record_bytes, device)
+    """A ring of records, and for n-step returns the links between them.
+
+    A stream is a series of transitions that follow each other, such as those of one row of an env.
+    """
+
+    def __init__(
+        self, specs: Mapping[str, TensorSpec], capacity: int, counters: Tensor, n_step: int, gamma: float
+    ) -> None:
         self.specs = dict(specs)
-        self.fields = {
-            name: self.records[:, starts[name] :][:, : spec.nbytes].view(spec.dtype) for name, spec in specs.items()
-        }
-        parts = sum(name.partition(".")[0] == "obs" for name in specs)
-        of_last = tuple(name in FIRST[1:] or name.startswith("next_") for name in specs)
-        self.columns = replay.Columns(tuple(spec.size for spec in specs.values()), parts, of_last)
+        self._capacity = capacity
+        self._counters = counters
+        self._n_step = n_step
+        self._gamma = gamma
 
-    def models(self, specs: Mapping[str, TensorSpec] | None = None) -> list[Tensor]:
-        """One contiguous row of each field, to build a kernel for."""
-        return [self.records.new_empty((1, x.size), dtype=x.dtype) for x in (specs or self.specs).values()]
+        starts, record_bytes = _record_layout(specs)
+        check_room(capacity * record_bytes, counters.device, f"a capacity of {capacity:,}")
+        self.records = zeroed(capacity, record_bytes, counters.device)
+        self._fields = [
+            self.records[:, starts[name] : starts[name] + spec.nbytes].view(spec.dtype) for name, spec in specs.items()
+        ]
+        self.columns = replay.Columns(
+            sizes=tuple(spec.size for spec in specs.values()),
+            obs_parts=len(parts_of("obs", specs)),
+            from_last_step=tuple(name in FLAGS or name.startswith("next_") for name in specs),
+        )
+        # A power of two. With wide records, a few rows give a GPU's block enough to do.
+        rows_that_fit = _BYTES_IN_A_GPU_BLOCK // max(1, record_bytes)
+        self._block = max(1, min(128, 2 ** rows_that_fit.bit_length() // 2))
 
-    @property
-    def rows_in_a_block(self) -> int:
-        """On a GPU: wide rows give one block enough to do."""
-        return max(1, min(128, 2 ** (2**14 // max(1, self.record_bytes)).bit_length() // 2))
+        self.following = counters.new_empty(capacity if n_step > 1 else 0)  # The slot that comes after each slot.
+        self.latest = counters.new_empty(0)  # The serial of each stream's newest transition.
+        # `add(n, *fields)` stores a batch whose row i belongs to stream i.
+        self.add = self._prepare_add(streams=None)
+        self._add_to_streams: Callable[..., object] | None = None
+
+        # What a sample holds of each field. A sum of rewards is a float.
+        self.sampled_specs = dict(specs)
+        if n_step > 1 and specs["reward"].dtype != torch.float64:
+            self.sampled_specs["reward"] = specs["reward"]._replace(dtype=torch.float32)
+
+    def add_to_streams(self, n: int, fields: list[Tensor], streams: Tensor) -> None:
+        if self._add_to_streams is None:
+            self._add_to_streams = self._prepare_add(streams)
+        self._add_to_streams(n, *fields, streams)
+
+    def grow_streams(self, count: int) -> None:
+        self.latest = torch.cat([self.latest, self.latest.new_full((count - len(self.latest),), replay.NO_LINK)])
+        # The prepared calls hold the old tensor.
+        self.add = self._prepare_add(streams=None)
+        self._add_to_streams = None
+
+    def prepare_gather(self, draw: bool) -> Callable[..., object]:
+        """Gives `gather(n, slots, weights, discount, *fields)`. With `draw`, that fills in uniform slots itself."""
+        floats = self._counters.new_empty(1, dtype=torch.float32)
+        return replay.gather.partial(
+            ("slots", "weights", "discount", "results"),
+            counters=self._counters,
+            following=self.following if self._n_step > 1 else None,
+            stored=self._fields,
+            slots=self._counters.new_empty(1),
+            weights=floats,
+            discount=floats,
+            results=self._example_rows(self.sampled_specs),
+            columns=self.columns,
+            capacity=self._capacity,
+            steps=self._n_step,
+            gamma=self._gamma,
+            draw=draw,
+            block=self._block,
+        )
+
+    def _prepare_add(self, streams: Tensor | None) -> Callable[..., object]:
+        linked = self._n_step > 1
+        return replay.add.partial(
+            ("given", "streams"),
+            counters=self._counters,
+            latest=self.latest if linked else None,
+            following=self.following if linked else None,
+            stored=self._fields,
+            given=self._example_rows(self.specs),
+            streams=None if streams is None else streams.new_empty(1),
+            columns=self.columns,
+            capacity=self._capacity,
+            block=self._block,
+        )
+
+    def _example_rows(self, specs: Mapping[str, TensorSpec]) -> list[Tensor]:
+        """One contiguous row of each field, which shows a kernel their dtypes and strides."""
+        return [self.records.new_empty((1, spec.size), dtype=spec.dtype) for spec in specs.values()]
+
+
+def _record_layout(specs: Mapping[str, TensorSpec]) -> tuple[dict[str, int], int]:
+    """Each field's first byte, and a record's length. The widest dtypes come first, which keeps all of them aligned."""
+    starts = {}
+    end = 0
+    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
+        starts[name] = end
+        end += spec.nbytes
+    alignment = max(spec.dtype.itemsize for spec in specs.values())
+    return starts, -(-end // alignment) * alignment
