@@ -1,7 +1,6 @@
 """Lane kernels on legal masks. Each reads a row 64 actions at a time, as the bits of a word."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from simulacrum.math.primitives import top_bits
 
@@ -9,108 +8,134 @@ from ..lanes import Array, Lane, Lanes, kernel
 from .policy import Softmax
 
 
+def block_for(width: int) -> int:
+    """The rows in a GPU's block, for a kernel that reads words. A warp reads a wide row together, so few of those."""
+    if width <= 8:
+        return 128
+    return 32 if width <= 32 else 8
+
+
 def shaped_for(width: int) -> dict[str, int]:
-    """The constants of a kernel that reads words. On a GPU, a warp reads a wide row together, so a block has few."""
-    return {"width": width, "block": 128 if width <= 8 else 32 if width <= 32 else 8}
+    """The constants of a kernel that reads words."""
+    return {"width": width, "block": block_for(width)}
 
 
-def _spans(k: Lanes, width: int) -> Iterator[tuple[Any, int]]:
-    """Each word's number, and the actions in it."""
-    yield from ((at, 64) for at in k.range(width // 64))
+def _word_sizes(k: Lanes, width: int) -> Iterator[tuple[int | Lane, int]]:
+    """Each word's index, and the number of actions in it."""
+    for index in k.range(width // 64):
+        yield index, 64
     if width % 64:
         yield width // 64, width % 64
 
 
-def _words(k: Lanes, mask: Array, width: int, start: int = 0) -> Iterator[tuple[Any, Lane, int]]:
-    """Each word's first action, its bits, and how many it has."""
-    for at, count in _spans(k, width):
-        yield at * 64, k.bits(mask.at(k.row, start + at * 64), count), count
+def _words(k: Lanes, mask: Array, width: int, column: int = 0) -> Iterator[tuple[int | Lane, Lane]]:
+    """Each word's first action and its bits, for the `width` actions from this `column` of the mask on."""
+    for index, count in _word_sizes(k, width):
+        yield index * 64, k.bits(mask.at(k.row, column + index * 64), count)
 
 
-def _ones(word: Lane) -> Lane:
-    """Compilers know this as their population count."""
+def _popcount(word: Lane) -> Lane:
+    """The number of set bits. Compilers turn this pattern into one instruction."""
     word = word - ((word >> 1) & 0x5555555555555555)
     word = (word & 0x3333333333333333) + ((word >> 2) & 0x3333333333333333)
     return top_bits(((word + (word >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101, 8)
 
 
-def _lowest(word: Lane) -> Lane:
-    return _ones(~word & (word - 1))
+def _lowest_set_bit(word: Lane) -> Lane:
+    return _popcount(~word & (word - 1))
 
 
-def _count(k: Lanes, mask: Array, width: int, column: int = 0) -> Lane:
+def _count_legal(k: Lanes, mask: Array, width: int, column: int = 0) -> Lane:
     total = k.variable(0)
-    for _, word, _ in _words(k, mask, width, column):
-        total.value += _ones(word)
+    for _, word in _words(k, mask, width, column):
+        total.value += _popcount(word)
     return total.value
 
 
-def _position(k: Lanes, seed: Lane, count: Lane, width: int) -> Lane:
-    """The seed, unsigned, modulo the count. Two short divisions are quicker than one of 64 bits."""
+def _unsigned_modulo(k: Lanes, seed: Lane, count: Lane, width: int) -> Lane:
+    """The seed, taken as unsigned, modulo a count of at most `width`.
+
+    Two float divisions of 32 bits each are quicker than one integer division of 64 bits.
+    """
     count = k.maximum(count, 1)
     if width >= 2**20:
         return (top_bits(seed, 63) % count * 2 + (seed & 1)) % count
     divisor = count.to("i32").to("f64")
 
-    def reduced(x: Lane) -> Lane:  # Exact: x is a whole number below 2**53, so its quotient never rounds up to one.
+    def remainder(x: Lane) -> Lane:
+        """Exact, since x is a whole number below 2**53, so its quotient never rounds up to a whole number."""
         return x - k.apply("floor", x / divisor) * divisor
 
-    def as_float(bits: Lane) -> Lane:  # For bits below 2**52.
+    def as_float(bits: Lane) -> Lane:
+        """For integers below 2**52."""
         return (bits | 0x4330000000000000).view("f8") - 2.0**52
 
-    high = reduced(as_float(top_bits(seed, 32)))
-    return reduced(high * 2.0**32 + as_float(seed & 0xFFFFFFFF)).to("i32").to("i64")
+    high = remainder(as_float(top_bits(seed, 32)))
+    return remainder(high * 2.0**32 + as_float(seed & 0xFFFFFFFF)).to("i32").to("i64")
 
 
-def _entry(k: Lanes, mask: Array, width: int, position: Lane, column: int = 0) -> Lane:
-    """The legal action at this position, or -1."""
-    skip, found, start = k.variable(position), k.variable(0), k.variable(-1)
-    within = k.variable(0)
-    for first, word, _ in _words(k, mask, width, column):
-        ones = _ones(word)
-        here = (skip.value >= 0) & (skip.value < ones)
-        found.value, start.value = k.where(here, word, found.value), k.where(here, first, start.value)
-        within.value = k.where(here, skip.value, within.value)
-        skip.value -= ones
-    word, rest, place = found.value, within.value, start.value
+def _nth_legal(k: Lanes, mask: Array, width: int, position: Lane, column: int = 0) -> Lane:
+    """The action at this position among the legal ones, or -1."""
+    # Find the word that holds it.
+    to_skip = k.variable(position)
+    found_word = k.variable(0)
+    found_start = k.variable(-1)
+    position_in_word = k.variable(0)
+    for start, word in _words(k, mask, width, column):
+        count = _popcount(word)
+        here = (to_skip.value >= 0) & (to_skip.value < count)
+        found_word.value = k.where(here, word, found_word.value)
+        found_start.value = k.where(here, start, found_start.value)
+        position_in_word.value = k.where(here, to_skip.value, position_in_word.value)
+        to_skip.value -= count
+
+    # Find its bit by binary search.
+    word = found_word.value
+    remaining = position_in_word.value
+    action = found_start.value
     for half in (32, 16, 8, 4, 2, 1):
         if half < width:
-            ones = _ones(word & (2**half - 1))
-            above = rest >= ones
-            word, rest = k.where(above, word >> half, word), k.where(above, rest - ones, rest)
-            place = k.where(above, place + half, place)
-    return k.where(start.value < 0, -1, place)
+            count = _popcount(word & (2**half - 1))
+            in_upper_half = remaining >= count
+            word = k.where(in_upper_half, word >> half, word)
+            remaining = k.where(in_upper_half, remaining - count, remaining)
+            action = k.where(in_upper_half, action + half, action)
+    return k.where(found_start.value < 0, -1, action)
 
 
 @kernel(lanes=4)
 def first(k: Lanes, mask: Array, out: Array, *, width: int) -> None:
+    """Each row's lowest legal action, or -1."""
     lowest = k.variable(-1)
-    for start, word, _ in _words(k, mask, width):
-        lowest.value = k.where((lowest.value < 0) & (word != 0), start + _lowest(word), lowest.value)
+    for start, word in _words(k, mask, width):
+        lowest.value = k.where((lowest.value < 0) & (word != 0), start + _lowest_set_bit(word), lowest.value)
     out[k.row] = lowest.value
 
 
 @kernel()
-def survey(k: Lanes, mask: Array, counts: Array | None, seeds: Array | None, picks: Array, *, width: int) -> None:
-    """Counts each row's legal actions, picks one, or both."""
-    count = _count(k, mask, width)
+def count_and_sample(
+    k: Lanes, mask: Array, counts: Array | None, seeds: Array | None, actions: Array | None, *, width: int
+) -> None:
+    """Writes each row's number of legal actions to `counts`, one that `seeds` picks to `actions`, or both."""
+    count = _count_legal(k, mask, width)
     if counts:
         counts[k.row] = count
-    if seeds:
-        picks[k.row] = _entry(k, mask, width, _position(k, seeds[k.row], count, width))
+    if seeds and actions:
+        actions[k.row] = _nth_legal(k, mask, width, _unsigned_modulo(k, seeds[k.row], count, width))
 
 
 @kernel(lanes=1)
 def list_ids(k: Lanes, mask: Array, offsets: Array, ids: Array, *, width: int) -> None:
-    place = k.variable(offsets[k.row])
-    for start, word, _ in _words(k, mask, width):
-        rest = k.variable(word)
-        for _ in k.range(_ones(word)):
-            some = rest.value != 0
-            with k.when(some):
-                ids[place.value] = start + _lowest(rest.value)
-            place.value += some.to("i64")
-            rest.value &= rest.value - 1
+    """Writes each row's legal actions into `ids`, from its offset on."""
+    position = k.variable(offsets[k.row])
+    for start, word in _words(k, mask, width):
+        unlisted = k.variable(word)
+        for _ in k.range(_popcount(word)):
+            any_left = unlisted.value != 0
+            with k.when(any_left):
+                ids[position.value] = start + _lowest_set_bit(unlisted.value)
+            position.value += any_left.to("i64")
+            unlisted.value &= unlisted.value - 1
 
 
 @kernel(lanes=1)
@@ -126,27 +151,32 @@ def list_columns(
     fixed: int,
     more: int,
 ) -> None:
-    """For each packed id: its row of `table`, and that again with the `more` columns that `dense` has for it."""
-    begin, end = offsets[k.row], offsets[k.row + 1]
+    """Writes a row of `metadata` and one of `context` for each packed id.
+
+    Both get the `fixed` columns that `table` has for that action. `context` also gets the `more` columns of `dense`.
+    """
+    begin = offsets[k.row]
+    end = offsets[k.row + 1]
     for at in k.range(end - begin):
         place = begin + at
         with k.when(place < end):
             action = ids[k.where(place < end, place, 0)]
-            for target in (metadata, context) if fixed else ():
-                k.copy(target.at(place), table.at(action), fixed)
+            if fixed:
+                k.copy(metadata.at(place), table.at(action), fixed)
+                k.copy(context.at(place), table.at(action), fixed)
             if more:
                 k.copy(context.at(place, fixed), dense.at(k.row, action), more)
 
 
 @kernel(lanes=1)
 def to_words(k: Lanes, mask: Array, words: Array, *, width: int) -> None:
-    for at, count in _spans(k, width):
+    for at, count in _word_sizes(k, width):
         words[k.row, at] = k.bits(mask.at(k.row, at * 64), count)
 
 
 @kernel(lanes=1)
 def from_words(k: Lanes, words: Array, mask: Array, *, width: int) -> None:
-    for at, count in _spans(k, width):
+    for at, count in _word_sizes(k, width):
         k.store_bits(mask.at(k.row, at * 64), count, words[k.row, at])
 
 
@@ -162,14 +192,17 @@ def sample_logits(
     *,
     width: int,
 ) -> None:
-    """A row whose legal logits have a NaN, a +inf or nothing above -inf gets -1 and two NaNs."""
-    softmax = Softmax(k, width, lambda j: logits[k.row, j], mask and (lambda j: mask[k.row, j]))
-    actions[k.row], chance = softmax.draw(k.hash(seeds[k.row]))
-    some = k.variable(mask is None)
-    for j in k.range(width if mask else 0):
-        some.value |= mask[k.row, j]  # type: ignore[index]
-    fine = softmax.usable | ~some.value
-    log_prob[k.row], entropy[k.row] = (k.where(fine, x, float("nan")) for x in (chance, softmax.entropy))
+    """Draws from the softmax. A row whose legal logits have a NaN, a +inf or only -inf gets -1 and two NaNs."""
+    is_legal = None if mask is None else lambda j: mask[k.row, j]
+    softmax = Softmax(k, width, lambda j: logits[k.row, j], is_legal)
+    actions[k.row], drawn_log_prob = softmax.draw(k.hash(seeds[k.row]))
+    any_legal = k.variable(mask is None)
+    if mask:
+        for j in k.range(width):
+            any_legal.value |= mask[k.row, j]
+    valid = softmax.usable | ~any_legal.value
+    log_prob[k.row] = k.where(valid, drawn_log_prob, float("nan"))
+    entropy[k.row] = k.where(valid, softmax.entropy, float("nan"))
 
 
 @kernel()
@@ -184,14 +217,18 @@ def uniform(
     entries: int,
     sizes: tuple[int, ...],
 ) -> None:
-    """Uniform actions from `low` to `high`, or among the legal ones of choices with these `sizes`. Seeds are mixed."""
+    """Draws uniform actions from `low` to `high`, from hashed seeds.
+
+    With a mask it draws among the legal choices. `sizes` has the number of choices in each entry of an action.
+    """
     key = k.hash(seeds[k.row])
-    for j, size in enumerate(sizes if mask else ()):
-        assert mask
-        column = sum(sizes[:j])
-        position = (top_bits(k.hash(key ^ j), 32) * _count(k, mask, size, column)) >> 32
-        actions[k.row, j] = low[j] + k.maximum(_entry(k, mask, size, position, column), 0)
-    for j in k.range(0 if mask else entries):
+    if mask:
+        for j, size in enumerate(sizes):
+            column = sum(sizes[:j])
+            position = (top_bits(k.hash(key ^ j), 32) * _count_legal(k, mask, size, column)) >> 32
+            actions[k.row, j] = low[j] + k.maximum(_nth_legal(k, mask, size, position, column), 0)
+        return
+    for j in k.range(entries):
         bits = k.hash(key ^ j)
         if low.dtype.is_floating_point:
             share = (top_bits(bits, 52) | 0x3FF0000000000000).view("f8") - 1.0

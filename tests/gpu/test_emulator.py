@@ -211,7 +211,7 @@ class TestPlantedFaults:
         mask = torch.ones(2, 3, dtype=torch.bool, device="cuda")
         out = torch.empty(2, dtype=torch.int64)
         with caught("does not point to memory of cuda:0"):
-            simulacrum.kernels.library.legal.first(2, mask, out, **simulacrum.kernels.library.legal.shaped_for(3))
+            simulacrum.kernels.library.legal.first(2, mask=mask, out=out, width=3)
 
     def test_a_fault_that_was_swallowed_still_fails(self):
         with pytest.raises(GpuFault, match="swallowed"), emulating(), contextlib.suppress(GpuFault):
