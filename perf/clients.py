@@ -1,13 +1,14 @@
-"""Stepping calls through each client, and through each library's own env. `python -m perf.clients` times them.
+"""Calls that step each client, and each library's own env. `python -m perf.clients` times them.
 
-Each takes a number of instances. The game is cartpole, or Connect Four for PettingZoo, and actions are made beforehand.
+Each builder takes a number of instances. The game is cartpole, or Connect Four for PettingZoo. Actions are drawn
+beforehand, so that only the step is timed.
 """
 
 import itertools
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
@@ -15,17 +16,19 @@ import torch
 
 import simulacrum
 
+_Actions = TypeVar("_Actions")
 Call = Callable[[], object]
-OURS, THEIRS = "simulacrum/CartPole-v0", "CartPole-v1"
+OURS = "simulacrum/CartPole-v0"
+THEIRS = "CartPole-v1"
 
 
-def _actions(n: int, form: Callable[[np.ndarray], Any] = np.asarray) -> Iterator[Any]:
-    """Enough different ones that rows do not fall into step with the cycle."""
+def _actions(n: int, convert: Callable[[np.ndarray], _Actions]) -> Iterator[_Actions]:
+    """An endless cycle of batches, long enough that episodes do not fall into step with it."""
     steps = max(13, min(997, 2**20 // n))
-    return itertools.cycle([form(x) for x in np.random.default_rng(0).integers(0, 2, (steps, n))])
+    return itertools.cycle([convert(batch) for batch in np.random.default_rng(0).integers(0, 2, (steps, n))])
 
 
-def _stepping(env: Any, actions: Iterator[Any]) -> Call:
+def _stepping(env: simulacrum.Env | gymnasium.vector.VectorEnv, actions: Iterator[Any]) -> Call:
     env.reset(seed=0)
     return lambda: env.step(next(actions))
 
@@ -35,11 +38,12 @@ def bare(n: int) -> Call:
 
 
 def _gymnasium(id: str, n: int, **options: Any) -> Call:
-    return _stepping(gymnasium.make_vec(id, n, **options), _actions(n))
+    return _stepping(gymnasium.make_vec(id, n, **options), _actions(n, np.asarray))
 
 
 def _gymnasium_single(id: str, n: int = 1) -> Call:
-    env, actions = gymnasium.make(id), _actions(1, np.ndarray.item)
+    env = gymnasium.make(id)
+    actions = _actions(1, np.ndarray.item)
     env.reset(seed=0)
 
     def step() -> None:
@@ -55,7 +59,8 @@ def _sb3(ours: bool, n: int) -> Call:
 
     from simulacrum.clients.sb3 import SB3VecEnv
 
-    env, actions = SB3VecEnv("cartpole", n) if ours else DummyVecEnv([partial(gymnasium.make, THEIRS)] * n), _actions(n)
+    env = SB3VecEnv("cartpole", n) if ours else DummyVecEnv([partial(gymnasium.make, THEIRS)] * n)
+    actions = _actions(n, np.asarray)
     env.seed(0)
     env.reset()
     return lambda: env.step(next(actions))
@@ -72,7 +77,8 @@ def _torchrl(ours: bool, n: int) -> Call:
         same_step = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
         env = GymWrapper(gymnasium.make_vec(THEIRS, n, "sync", same_step), categorical_action_encoding=True)
     env.set_seed(0)
-    root, actions = env.reset(), _actions(n, torch.from_numpy)
+    root = env.reset()
+    actions = _actions(n, torch.from_numpy)
 
     def step() -> None:
         nonlocal root
@@ -86,7 +92,7 @@ def _pettingzoo(ours: bool, n: int = 1) -> Call:
     if ours:
         from simulacrum.clients.pettingzoo import PettingZooAECEnv
 
-        env: Any = PettingZooAECEnv("connect_four")
+        env = PettingZooAECEnv("connect_four")
     else:
         from pettingzoo.classic.connect_four.connect_four import env as connect_four
 
@@ -121,7 +127,7 @@ RIVALS: dict[str, Callable[[int], Call]] = {
     "gymnasium_single": partial(_gymnasium_single, THEIRS),
     "pettingzoo": partial(_pettingzoo, False),
 }
-_LOOPING_RIVALS_UP_TO = 10_000
+_MAX_ROWS_FOR_LOOPING_RIVALS = 10_000  # All but Gymnasium's step their instances one by one.
 
 
 def _microseconds(build: Callable[[int], Call], n: int) -> str:
@@ -133,7 +139,9 @@ def _microseconds(build: Callable[[int], Call], n: int) -> str:
     start = time.perf_counter()
     for _ in range(40):
         call()
-    calls, runs = max(1, int(0.05 * 40 / (time.perf_counter() - start))), []
+    seconds_per_call = (time.perf_counter() - start) / 40
+    calls = max(1, int(0.05 / seconds_per_call))
+    runs = []
     for _ in range(5):
         start = time.perf_counter()
         for _ in range(calls):
@@ -151,7 +159,8 @@ def main() -> None:
         print(f"{n:,} instances: bare {_microseconds(bare, n)}")
         print(f"  gymnasium, SameStep: {_microseconds(partial(_gymnasium, OURS, autoreset_mode='SameStep'), n)}")
         for name, build in CLIENTS.items():
-            theirs = _microseconds(RIVALS[name], n) if name == "gymnasium" or n <= _LOOPING_RIVALS_UP_TO else "-"
+            affordable = name == "gymnasium" or n <= _MAX_ROWS_FOR_LOOPING_RIVALS
+            theirs = _microseconds(RIVALS[name], n) if affordable else "-"
             print(f"  {name}: {_microseconds(build, n)} / {theirs}", flush=True)
 
 

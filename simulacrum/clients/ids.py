@@ -1,10 +1,13 @@
 """Gymnasium ids. `import simulacrum` runs this, so it must not import torch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
 from simulacrum.envs.registry import GAMES
+
+if TYPE_CHECKING:
+    from simulacrum.rules.batched import BatchedEnv
 
 _ALIASES = {"cartpole": ["CartPole"]}  # Gymnasium's own spelling.
 _PARAMS = {"bucket_brigade": {"single_agent": True}}
@@ -12,16 +15,25 @@ _PARAMS = {"bucket_brigade": {"single_agent": True}}
 
 def register(
     id: str,
-    rules: Any,
+    rules: "str | type[BatchedEnv]",
     /,
     *,
     max_episode_steps: int | None = None,
     reward_threshold: float | None = None,
     **params: Any,
 ) -> None:
-    """Let `gymnasium.make` and `gymnasium.make_vec` build a game's name, a `BatchedEnv` subclass or "file.py:Class".
+    """Give a game a Gymnasium id, so that `gymnasium.make` and `gymnasium.make_vec` can build it.
 
-    `params` are defaults for the keywords of those calls.
+    Args:
+        id: Such as "mine/MoonPole-v0".
+        rules: A game's name, a `BatchedEnv` subclass, or "file.py:Class".
+        max_episode_steps: Replaces the game's own step limit.
+        reward_threshold: The return at which the game counts as solved, for the env's spec.
+        params: Defaults for the keywords of those two calls.
+
+    >>> register("example/MoonPole-v0", "cartpole", gravity=1.62)
+    >>> gymnasium.make("example/MoonPole-v0").unwrapped.core.params["gravity"]
+    1.62
     """
     gymnasium.register(
         id,
@@ -34,8 +46,10 @@ def register(
 
 
 def register_games() -> None:
+    """Registers "simulacrum/<Name>-v0" for each built-in game."""
     for game, entry in GAMES.items():
         params: dict[str, Any] = _PARAMS.get(game, {})
         for name in (entry.rules.rpartition(":")[2], *_ALIASES.get(game, ())):
-            if (id := f"simulacrum/{name}-v0") not in gymnasium.registry:
+            id = f"simulacrum/{name}-v0"
+            if id not in gymnasium.registry:
                 register(id, game, **params)

@@ -1,13 +1,14 @@
 """Where an env's tensors lie in TorchRL's tensordicts, and the specs that say so."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from torch import Tensor
 
-from simulacrum.clients.spaces import observation_spaces, seats_act_at_once, seen_by_all
+from simulacrum.clients.spaces import observation_spaces, seats_act_at_once, shared_observation_keys
 from simulacrum.contract.interface import TensorSpec
 from simulacrum.runtime.env import Env
 from simulacrum.support.extras import optional
@@ -20,124 +21,144 @@ else:
     TensorDict = optional("tensordict", "torchrl").TensorDict
 
 FLAGS = ("done", "terminated", "truncated")
+Entries = dict[str, Tensor | TensorDict]
 
 
 class TensorDictFormat:
     """Seats that act at once form TorchRL's usual "agents" group. Extras lie under "info", clear of its own keys."""
 
     def __init__(self, env: Env) -> None:
-        game, n = env.interface, env.num_envs
-        self.game, self.device, self._rows = game, env.device, torch.Size([n])
-        self.grouped, self.turns = seats_act_at_once(game), "player" in game.situation
-        self._group = torch.Size([n, game.seats]) if self.grouped else self._rows
-        self._common = seen_by_all(game) if self.grouped else set()
-        self.action_key = ("agents", "action") if self.grouped else "action"
-        self.low = game.actions.low.to(self.device) if game.actions.sizes and game.actions.low.any() else None
+        game = env.interface
+        n = env.num_envs
+        self._game = game
+        self.device = env.device
+        self.grouped = seats_act_at_once(game)
+        self.turn_based = "player" in game.situation
+        self._batch_shape = torch.Size([n])
+        self._group_shape = torch.Size([n, game.seats]) if self.grouped else self._batch_shape
+        self._shared_keys = shared_observation_keys(game) if self.grouped else set()
 
-        reward = game.transition[0]
+        reward = game.outputs[game.positions.reward]
         self._reward_dtype = reward.dtype if reward.dtype.is_floating_point else torch.float32
-        self.extras = dict(zip(game.extras, game.transition[3:], strict=True))
+        self.extras = dict(zip(game.extras, game.outputs[game.positions.extras], strict=True))
         self.extras.pop("final_player", None)
         if reward.shape and not self.grouped:
             self.extras["rewards"] = reward
 
-        self._sizes = sizes = np.reshape(game.actions.sizes, game.actions.shape) if game.actions.sizes else None
-        self._single_choice, self.mask_shape = False, None
-        if sizes is not None:
-            self._single_choice = sizes.ndim == self.grouped and sizes.min() == sizes.max()
-            # A spec takes a mask only if the entries along an action's last axis have the same sizes throughout.
-            if self._single_choice or (sizes == sizes.reshape(-1, sizes.shape[-1])[0]).all():
-                self.mask_shape = (n, *(sizes.shape if self._single_choice else sizes.shape[:-1]), -1)
+        self.action_key = ("agents", "action") if self.grouped else "action"
+        self.action_offset: Tensor | None = None  # TorchRL's discrete actions count from 0.
+        self.mask_shape: tuple[int, ...] | None = None  # As the action spec takes a mask, if it can take one.
+        self._choices: np.ndarray | None = None  # How many each entry of a discrete action has.
+        self._categorical = False  # Whether each agent makes one choice, among equally many.
+        if game.actions.sizes:
+            if game.actions.low.any():
+                self.action_offset = game.actions.low.to(self.device)
+            choices = self._choices = np.reshape(game.actions.sizes, game.actions.shape)
+            self._categorical = choices.ndim == (1 if self.grouped else 0) and choices.min() == choices.max()
+            if self._categorical:
+                self.mask_shape = (n, *choices.shape, -1)
+            elif (choices == choices.reshape(-1, choices.shape[-1])[0]).all():
+                # A spec takes a mask only if the entries along an action's last axis have the same sizes throughout.
+                self.mask_shape = (n, *choices.shape[:-1], -1)
         self._mask_in_group = self.grouped and self.mask_shape is not None and len(self.mask_shape) > 2
 
-    def pack(self, obs: Any, situation: dict[str, Tensor], rest: dict[str, Any], reward: Tensor | None = None) -> Any:
-        """A tensordict of these, and of what `rest` already holds."""
-        own = {} if self.grouped else rest
-        if self._common:
-            obs = (
-                {k: self._for_each_seat(x, k) for k, x in obs.items()}
-                if type(obs) is dict
-                else self._for_each_seat(obs)
-            )
-        own["observation"] = self.tensordict(obs, self._group) if type(obs) is dict else obs
+    def pack(
+        self,
+        obs: Tensor | dict[str, Tensor],
+        situation: Mapping[str, Tensor],
+        entries: Entries,
+        reward: Tensor | None = None,
+    ) -> TensorDict:
+        """Adds the observation, its mask and player, and any reward to `entries`, and makes a tensordict of those."""
+        group = {} if self.grouped else entries
+        if isinstance(obs, dict):
+            if self._shared_keys:
+                obs = {key: self._for_each_seat(part, key) for key, part in obs.items()}
+            group["observation"] = self.tensordict(obs, self._group_shape)
+        else:
+            group["observation"] = self._for_each_seat(obs) if self._shared_keys else obs
         if reward is not None:
-            own["reward"] = reward
+            group["reward"] = reward
         if "legal_mask" in situation:
             mask = situation["legal_mask"]
-            (own if self._mask_in_group else rest)["action_mask"] = mask.view(self.mask_shape or mask.shape)
-        if self.turns:
-            rest["player"] = situation["player"]
+            holder = group if self._mask_in_group else entries
+            holder["action_mask"] = mask.view(self.mask_shape or mask.shape)
+        if self.turn_based:
+            entries["player"] = situation["player"]
         if self.grouped:
-            rest["agents"] = self.tensordict(own, self._group)
-        return self.tensordict(rest)
+            entries["agents"] = self.tensordict(group, self._group_shape)
+        return self.tensordict(entries)
 
-    def tensordict(self, tensors: dict[str, Any], shape: torch.Size | None = None) -> Any:
+    def tensordict(self, entries: Mapping[str, Tensor | TensorDict], shape: torch.Size | None = None) -> TensorDict:
         # The public constructor checks every entry, which takes longer than the step.
-        return TensorDict._new_unsafe(tensors, shape or self._rows, self.device, nested=False)
+        return TensorDict._new_unsafe(entries, shape or self._batch_shape, self.device, nested=False)
 
     def reward(self, rewards: Tensor, mover: Tensor | None) -> Tensor:
-        """With a last axis of 1. Of several that are not a group's, it is the mover's, or else their mean."""
+        """The reward with a last axis of 1. Outside a group, several seats' become the mover's, or else their mean."""
         if rewards.dtype != self._reward_dtype:
             rewards = rewards.to(self._reward_dtype)
         if mover is not None:
             return rewards.gather(1, mover.unsqueeze(1))
-        return rewards.unsqueeze(-1) if self.grouped or rewards.dim() == 1 else rewards.flatten(1).mean(1, True)
+        if self.grouped or rewards.dim() == 1:
+            return rewards.unsqueeze(-1)
+        return rewards.flatten(1).mean(1, keepdim=True)
 
-    def observation_spec(self) -> Any:
-        game = self.game
-        parts = zip(game.observation.items(), observation_spaces(game), strict=True)
-        obs = {
-            key: self._values(spec._replace(shape=(game.seats, *spec.shape)) if key in self._common else spec, space)
-            for (key, spec), space in parts
-        }
-        own = {"observation": obs[None] if None in obs else self._composite(obs, self._group)}
-        rest: dict[str, Any] = {}
+    def observation_spec(self) -> data.Composite:
+        game = self._game
+        parts = {}
+        for (key, spec), space in zip(game.observation.items(), observation_spaces(game), strict=True):
+            if key in self._shared_keys:
+                spec = spec._replace(shape=(game.seats, *spec.shape))
+            parts[key] = self._leaf_spec(spec, space)
+        group = {"observation": parts[None] if None in parts else self._composite(parts, self._group_shape)}
+        others: dict[str, data.TensorSpec] = {}
         if game.masked:
-            mask = torch.empty((*self._rows, *game.situation["legal_mask"].shape), device="meta")
-            shape = mask.view(self.mask_shape or mask.shape).shape[1:]
-            (own if self._mask_in_group else rest)["action_mask"] = self._values(TensorSpec(tuple(shape), torch.bool))
-        if self.turns:
-            rest["player"] = data.Categorical(game.seats, self._rows, self.device)
+            mask = torch.empty((*self._batch_shape, *game.situation["legal_mask"].shape), device="meta")
+            row_shape = mask.view(self.mask_shape or mask.shape).shape[1:]
+            holder = group if self._mask_in_group else others
+            holder["action_mask"] = self._leaf_spec(TensorSpec(tuple(row_shape), torch.bool))
+        if self.turn_based:
+            others["player"] = data.Categorical(game.seats, self._batch_shape, self.device)
         if self.extras:
-            rest["info"] = self._composite({name: self._values(spec) for name, spec in self.extras.items()})
-        return self._composite(self._in_group(own) | rest)
+            others["info"] = self._composite({name: self._leaf_spec(spec) for name, spec in self.extras.items()})
+        return self._composite(self._in_group(group) | others)
 
-    def action_spec(self) -> Any:
-        actions, sizes = self.game.actions, self._sizes
-        shape = (*self._rows, *actions.shape)
-        if sizes is None:
-            spec = self._values(TensorSpec(tuple(actions.shape), actions.dtype), actions.space)
-        elif self._single_choice:
-            spec = data.Categorical(int(sizes.max()), shape, self.device)
+    def action_spec(self) -> data.Composite:
+        actions = self._game.actions
+        shape = (*self._batch_shape, *actions.shape)
+        if self._choices is None:
+            spec = self._leaf_spec(TensorSpec(tuple(actions.shape), actions.dtype), actions.space)
+        elif self._categorical:
+            spec = data.Categorical(int(self._choices.max()), shape, self.device)
         else:
-            spec = data.MultiCategorical(torch.tensor(sizes, device="cpu"), shape, self.device, remove_singleton=False)
+            choices = torch.tensor(self._choices, device="cpu")
+            spec = data.MultiCategorical(choices, shape, self.device, remove_singleton=False)
         return self._composite(self._in_group({"action": spec}))
 
-    def reward_spec(self) -> Any:
-        spec = data.Unbounded((*self._group, 1), self.device, self._reward_dtype)
+    def reward_spec(self) -> data.Composite:
+        spec = data.Unbounded((*self._group_shape, 1), self.device, self._reward_dtype)
         return self._composite(self._in_group({"reward": spec}))
 
-    def done_spec(self) -> Any:
-        return self._composite({name: self._values(TensorSpec((1,), torch.bool)) for name in FLAGS})
+    def done_spec(self) -> data.Composite:
+        return self._composite({name: self._leaf_spec(TensorSpec((1,), torch.bool)) for name in FLAGS})
 
     def _for_each_seat(self, part: Tensor, key: str | None = None) -> Tensor:
-        return torch.stack([part] * self.game.seats, 1) if key in self._common else part
+        return torch.stack([part] * self._game.seats, 1) if key in self._shared_keys else part
 
-    def _values(self, spec: TensorSpec, space: Any = None) -> Any:
-        shape = (*self._rows, *spec.shape)
+    def _leaf_spec(self, spec: TensorSpec, space: Space | None = None) -> data.TensorSpec:
+        shape = (*self._batch_shape, *spec.shape)
         if spec.dtype == torch.bool:
             return data.Categorical(2, shape, self.device, torch.bool)
         if isinstance(space, spaces.Discrete) and not space.start:
             return data.Categorical(int(space.n), shape, self.device, spec.dtype)
         if isinstance(space, spaces.Box) and (space.bounded_below.any() or space.bounded_above.any()):
-            low, high = (
-                torch.tensor(x, device="cpu").to(self.device, spec.dtype).expand(shape) for x in (space.low, space.high)
-            )
+            low = torch.tensor(space.low, device="cpu").to(self.device, spec.dtype).expand(shape)
+            high = torch.tensor(space.high, device="cpu").to(self.device, spec.dtype).expand(shape)
             return data.Bounded(low, high, shape, self.device, spec.dtype)
         return data.Unbounded(shape, self.device, spec.dtype)
 
-    def _in_group(self, specs: dict[str, Any]) -> dict[str, Any]:
-        return {"agents": self._composite(specs, self._group)} if self.grouped else specs
+    def _in_group(self, specs: dict[str, data.TensorSpec]) -> dict[str, data.TensorSpec]:
+        return {"agents": self._composite(specs, self._group_shape)} if self.grouped else specs
 
-    def _composite(self, specs: dict[Any, Any], shape: torch.Size | None = None) -> Any:
-        return data.Composite(specs, shape=shape or self._rows, device=self.device)
+    def _composite(self, specs: dict, shape: torch.Size | None = None) -> data.Composite:
+        return data.Composite(specs, shape=shape or self._batch_shape, device=self.device)

@@ -77,7 +77,7 @@ def test_one_env_equals_the_bare_env(game):
 @pytest.mark.parametrize(("game", "copied"), [*((game, True) for game in GAMES), ("drift", False)])
 def test_each_row_of_a_vector_env_equals_the_bare_env(game, mode, copied, monkeypatch):
     if not copied:  # As for a large batch.
-        monkeypatch.setattr(host, "COPIED_UP_TO", 0)
+        monkeypatch.setattr(host, "MAX_COPIED_BYTES", 0)
         monkeypatch.setattr("simulacrum.clients.holding._FEW_ROWS", 0)
     (rules, options), n = GAMES[game], 3
     record, env = Record(rules, n, **options), GymnasiumVectorEnv(rules, n, autoreset_mode=mode, **options)
