@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,22 +10,23 @@ import torch
 from simulacrum.backends.outside.base import check_parameters
 from simulacrum.backends.outside.vector import VectorBackend, VectorGuide
 from simulacrum.players.action_guide import ActionGuide
+from simulacrum.rules.canvas import Canvas
 from simulacrum.support.arguments import flag, real_number, whole_number
 from simulacrum.support.extras import optional
 
 # These would step only some rows, change how episodes are reset, or flag an end where there is none.
-WITHHELD = ("batch_size", "autoreset_mode", "life_loss_info")
-LOWEST = {"thread_affinity_offset": -1, "num_threads": 0, "noop_max": 0}  # For other counts it is 1.
+UNSUPPORTED_OPTIONS = ("batch_size", "autoreset_mode", "life_loss_info")
+MIN_VALUES = {"thread_affinity_offset": -1, "num_threads": 0, "noop_max": 0}  # For other counts it is 1.
 
 
-def build(n: int, device: torch.device, max_steps: int | None, game: Any = "pong", **options: Any) -> "AtariBackend":
+def build(n: int, device: torch.device, max_steps: int | None, game: str = "pong", **options: Any) -> "AtariBackend":
     """`options` are those of `ale_py.vector_env.AtariVectorEnv`."""
     ale = optional("ale_py", "atari")
     engine = optional("ale_py.vector_env", "atari").AtariVectorEnv
     parameters = inspect.signature(engine).parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.name not in WITHHELD}
+    defaults = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.name not in UNSUPPORTED_OPTIONS}
     check_parameters("atari", options, ["game", *defaults])
-    options = {name: _checked(name, value, defaults[name]) for name, value in options.items()}
+    options = {name: _checked_option(name, value, defaults[name]) for name, value in options.items()}
     _check_game(ale, game)
     params = {"game": game, **options}
     return AtariBackend(engine(num_envs=n, **params), f"atari-{game}", params, n, device, max_steps, owned=True)
@@ -44,20 +46,23 @@ class AtariGuide(VectorGuide):
         env: Any = self.backend.env
         return env.ale.get_action_set()[action].name
 
-    def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
-        canvas.photo(self.backend.latest[0][row, -1].copy())
+    def paint(self, canvas: Canvas, state: dict[str, Any], row: int) -> None:
+        (frame_stacks,) = self.backend.latest
+        canvas.photo(frame_stacks[row, -1].copy())
 
 
-def _checked(name: str, value: Any, default: Any) -> Any:
-    """The emulator checks little, and a bad size can hang it."""
+def _checked_option(name: str, value: object, default: object) -> object:
+    """An option must be of its default's type. The emulator checks little, and a bad size can hang it."""
     if isinstance(default, bool):
         return flag(value, name)
     if isinstance(default, int):
-        return whole_number(value, name, LOWEST.get(name, 1), 2**31 - 1)
-    return real_number(value, name, low=0, high=1) if isinstance(default, float) else value
+        return whole_number(value, name, MIN_VALUES.get(name, 1), 2**31 - 1)
+    if isinstance(default, float):
+        return real_number(value, name, low=0, high=1)
+    return value
 
 
-def _check_game(ale: Any, game: Any) -> None:
+def _check_game(ale: ModuleType, game: str) -> None:
     games = ale.roms.get_all_rom_ids()
     if game not in games:
         near = difflib.get_close_matches(str(game).lower(), games)

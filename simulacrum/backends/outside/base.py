@@ -26,10 +26,13 @@ class EngineStep(NamedTuple):
 
 
 class OutsideBackend(Backend):
-    """A subclass gives `_start` and `_advance`. Both leave every row's current view in `latest`."""
+    """A subclass implements `_start` and `_advance`.
+
+    Both leave every row's current view in `latest`: the observation's parts, and then any legal mask and player.
+    """
 
     interruptible = True
-    # Whether the engine goes on to a new episode unasked, in the rows that it ends.
+    # Whether the engine itself starts a new episode in the rows that it ends.
     resets_itself = False
 
     def __init__(self, game: Interface, n: int, device: torch.device) -> None:
@@ -37,17 +40,19 @@ class OutsideBackend(Backend):
         self.latest: Sequence[np.ndarray] = ()
         self.closed = False
         self._counters = {name: np.zeros(n, np.int64) for name in ("seeds", "episodes", "t")}
-        self._low, self._high = game.actions.low.numpy(), game.actions.high.numpy()
+        self._positions = game.positions
+        self._low = game.actions.low.numpy()
+        self._high = game.actions.high.numpy()
         self._continuous = game.actions.continuous
         self._rows = np.arange(n)
 
     @abstractmethod
     def _start(self, rows: np.ndarray) -> None:
-        """Start new episodes where bool[N] `rows` is true, as it is somewhere."""
+        """Start new episodes where bool[N] `rows` is true. At least one is."""
 
     @abstractmethod
     def _advance(self, actions: np.ndarray) -> EngineStep:
-        """Play good actions. The array may be the caller's own memory."""
+        """Play actions that have been checked. The array may be the caller's own memory."""
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         self.write({"seeds": seeds, "episodes": torch.full_like(seeds, -1)})
@@ -55,22 +60,24 @@ class OutsideBackend(Backend):
 
     def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         rows = mask.numpy(force=True).copy()
-        self._next_episode(rows, rows)
+        self._next_episode(rows, to_start=rows)
         _fill(view, self.latest)
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
         self._check_open()
-        reward, terminated, truncated, extras, final_obs = self._advance(self._playable(actions))
-        done = ended = terminated | truncated
+        reward, terminated, truncated, extras, final_obs = self._advance(self._checked_actions(actions))
+        done = ended_by_engine = terminated | truncated
         if self.game.max_steps is not None:
             self._counters["t"] += 1
             truncated = truncated | (self._counters["t"] >= self.game.max_steps)
             done = terminated | truncated
-        parts = len(self.latest)
-        _fill(out[parts:], (reward, terminated, truncated, *extras, *final_obs))  # A reset may overwrite them.
+        # These are copied first, since a reset may overwrite the engine's arrays.
+        positions = self._positions
+        _fill(out[positions.transition], (reward, terminated, truncated, *extras))
+        _fill(out[positions.final_obs], final_obs)
         if done.any():
-            self._next_episode(done, done & ~ended if self.resets_itself else done)
-        _fill(out[:parts], self.latest)
+            self._next_episode(done, to_start=done & ~ended_by_engine if self.resets_itself else done)
+        _fill(out[positions.view], self.latest)
 
     def current_view(self) -> list[Tensor]:
         view = self.empty_view()
@@ -90,32 +97,35 @@ class OutsideBackend(Backend):
     def close(self) -> None:
         self.closed = True
 
-    def _keys(self, rows: np.ndarray) -> list[int]:
+    def _episode_keys(self, rows: np.ndarray) -> list[int]:
         """The unsigned 64-bit key of each chosen row's episode."""
-        seeds, episodes = (self._counters[name][rows].tolist() for name in ("seeds", "episodes"))
+        seeds = self._counters["seeds"][rows].tolist()
+        episodes = self._counters["episodes"][rows].tolist()
         return list(map(rng.episode_key, seeds, episodes))
 
     def _newly_seeded(self, rows: np.ndarray) -> bool:
         return not self._counters["episodes"][rows].any()
 
-    def _next_episode(self, rows: np.ndarray, unstarted: np.ndarray) -> None:
+    def _next_episode(self, rows: np.ndarray, to_start: np.ndarray) -> None:
+        """Counts a new episode in `rows`. `to_start` marks those among them that the engine has not started itself."""
         self._counters["episodes"] += rows
         self._counters["t"][rows] = 0
-        if unstarted.any():
-            self._start(unstarted)
+        if to_start.any():
+            self._start(to_start)
 
-    def _playable(self, actions: Tensor) -> np.ndarray:
-        # NumPy finds good actions good several times sooner than torch, which is left to word the error.
-        values, mask = actions.numpy(force=True), self.game.mask_in(self.latest)
+    def _checked_actions(self, actions: Tensor) -> np.ndarray:
+        """Continuous actions are clipped. NumPy checks several times faster than torch, which only words the error."""
+        values = actions.numpy(force=True)
+        mask = None if self._positions.legal_mask is None else self.latest[self._positions.legal_mask]
         if self._continuous:
-            good = np.isfinite(values).all()
+            valid = np.isfinite(values).all()
         else:
-            good = ((values >= self._low) & (values <= self._high)).all()
-            good = good and (mask is None or mask[self._rows, values].all())
-        if not good:
-            self.game.actions.raise_if_bad(
-                torch.tensor(values, device="cpu"), None if mask is None else torch.tensor(mask, device="cpu")
-            )
+            valid = ((values >= self._low) & (values <= self._high)).all()
+            if valid and mask is not None:
+                valid = mask[self._rows, values].all()
+        if not valid:
+            mask_tensor = None if mask is None else torch.tensor(mask, device="cpu")
+            self.game.actions.raise_if_bad(torch.tensor(values, device="cpu"), mask_tensor)
         return values.clip(self._low, self._high) if self._continuous else values
 
     def _check_open(self) -> None:

@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 
 from simulacrum.contract.interface import TensorSpec
 
-Path = tuple[str | int, ...]
+_KeyPath = tuple[str | int, ...]  # The keys and indices that lead to one part.
 
 
 class ObservationParts:
@@ -35,21 +35,21 @@ class ObservationParts:
             parts.append(np.asarray(part))
         return parts
 
-    def with_finals(self, parts: Sequence[np.ndarray], info: Any, ended: np.ndarray) -> list[np.ndarray]:
+    def with_final_obs(self, parts: Sequence[np.ndarray], info: Any, ended: np.ndarray) -> list[np.ndarray]:
         """A copy of `parts` whose `ended` rows hold the final observations in a same-step engine's `info`."""
         merged = [part.copy() for part in parts]
         for row in np.flatnonzero(ended).tolist():
-            for part, final in zip(merged, self._final(info, row), strict=True):
+            for part, final in zip(merged, self._final_obs_of(info, row), strict=True):
                 part[row] = final
         return merged
 
-    def _final(self, info: Any, row: int) -> list[np.ndarray]:
+    def _final_obs_of(self, info: Any, row: int) -> list[np.ndarray]:
         if isinstance(info, list):  # One dict a row.
             final = info[row].get("final_obs")
         elif "final_obs" not in info or ("_final_obs" in info and not info["_final_obs"][row]):
             final = None
         elif isinstance(info["final_obs"], list) or getattr(info["final_obs"], "dtype", None) == np.object_:
-            final = info["final_obs"][row]
+            final = info["final_obs"][row]  # One observation a row.
         else:  # A whole batch, in which other rows may hold anything.
             return [part[row] for part in self.split(info["final_obs"])]
         if final is None:
@@ -59,9 +59,10 @@ class ObservationParts:
         return self.split(final)
 
 
-def _leaves(space: Space, path: Path) -> Iterator[tuple[Path, Space]]:
+def _leaves(space: Space, path: _KeyPath) -> Iterator[tuple[_KeyPath, Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, part in children:
             yield from _leaves(part, (*path, key))
     elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         yield path, space

@@ -15,24 +15,31 @@ from simulacrum.backends.outside.observations import ObservationParts
 from simulacrum.contract.actions import ActionSpec
 from simulacrum.contract.interface import Interface, TensorSpec
 from simulacrum.players.action_guide import ActionGuide
+from simulacrum.rules.canvas import Canvas
 
-ALE = "ale_py.vector_env:AtariVectorEnv"
+_ALE_ENTRY_POINT = "ale_py.vector_env:AtariVectorEnv"
 
 
 def build(
-    n: int, device: torch.device, max_steps: int | None, env: Any = None, id: Any = None, **options: Any
+    n: int,
+    device: torch.device,
+    max_steps: int | None,
+    env: VectorEnv | None = None,
+    id: str | EnvSpec | None = None,
+    **options: Any,
 ) -> "VectorBackend":
     """Wraps the caller's `env`, or one that `gymnasium.make_vec` builds from `id` and the `options`."""
     if (env is None) == (id is None):
         raise TypeError("gymnasium needs either an id, such as id='CartPole-v1', or a vector env as env=")
-    if env is not None:
+    if id is None:
         if not isinstance(env, VectorEnv):
             raise TypeError(f"env must be a Gymnasium vector env, got {type(env).__name__}")
         check_parameters("a vector env that is already built", options, ())
         return VectorBackend(env, _name_of(env), {}, n, device, max_steps, owned=False)
 
     try:
-        env = gymnasium.make_vec(id, n, **{"vectorization_mode": _vectorization_for(id), **options})
+        settings: dict[str, Any] = {"vectorization_mode": _vectorization_for(id), **options}
+        env = gymnasium.make_vec(id, n, **settings)
     except gymnasium.error.DependencyNotInstalled:
         raise
     except gymnasium.error.Error as error:
@@ -45,6 +52,8 @@ def build(
 
 
 class VectorBackend(OutsideBackend):
+    """It closes `env` only if that is `owned`."""
+
     name = "gymnasium"
 
     def __init__(
@@ -61,37 +70,46 @@ class VectorBackend(OutsideBackend):
         core: Any = env.unwrapped
         if env.num_envs != n:
             raise ValueError(f"num_envs is {n}, but the vector env has {env.num_envs}")
-        self.env, self._owned, self._ale = env, owned, _is_ale(core)
+        self.env = env
+        self._owned = owned
+        self._ale = _is_ale(core)
         if self._ale and core.batch_size != n:
             raise ValueError(f"every step needs all {n} rows, but the vector env has batch_size={core.batch_size}")
-        self._layout, self._mode = ObservationParts(env.single_observation_space), _autoreset_mode(env)
+        self._parts = ObservationParts(env.single_observation_space)
+        self._mode = _autoreset_mode(env)
         self._action_dtype = env.single_action_space.dtype
         self._seeds_by_row = self._ale or isinstance(core, SyncVectorEnv | AsyncVectorEnv)
 
         next_step = self._mode == AutoresetMode.NEXT_STEP
-        # Without shared memory, a worker that is reset by hand still spends its next step on the reset that was due.
-        self._stays_due = next_step and isinstance(core, AsyncVectorEnv) and not core.shared_memory
-        # Others may ignore `reset_mask`, and a wrapper may take a partial reset for a whole one.
-        self._trusted = (type(env) in (SyncVectorEnv, AsyncVectorEnv) or _is_ale(env)) and not self._stays_due
-        self._partial = self._trusted or self._mode == AutoresetMode.DISABLED
-        self._lagging = next_step and not self._partial
-        self._due = np.zeros(n, bool)  # The rows whose next step only resets them.
-        self.resets_itself = self._lagging or self._mode == AutoresetMode.SAME_STEP
-        if max_steps is not None and not self._partial:
+        # Without shared memory, a worker that is reset by hand still spends its next step on the pending auto-reset.
+        self._autoreset_survives_reset = next_step and isinstance(core, AsyncVectorEnv) and not core.shared_memory
+        # Other classes may ignore `reset_mask`, and a wrapper may take a partial reset for a whole one.
+        known_class = type(env) in (SyncVectorEnv, AsyncVectorEnv) or _is_ale(env)
+        self._honours_reset_mask = known_class and not self._autoreset_survives_reset
+        self._resets_single_rows = self._honours_reset_mask or self._mode == AutoresetMode.DISABLED
+        # An idle step only resets a row. It cannot be avoided unless we can reset that row ourselves.
+        self._has_idle_steps = next_step and not self._resets_single_rows
+        self._autoreset_pending = np.zeros(n, bool)  # The rows whose next step is idle.
+        self.resets_itself = self._has_idle_steps or self._mode == AutoresetMode.SAME_STEP
+        if max_steps is not None and not self._resets_single_rows:
             raise ValueError(f"max_steps must reset single rows, and {self._why_not_partial()}; use its own time limit")
 
         game = Interface(name, params)
-        game.actions, game.max_steps = ActionSpec.of(env.single_action_space), max_steps
-        game.observation_space, game.observation = self._layout.space, self._layout.specs
-        game.extras = ["valid"] if self._lagging else []
-        game.transition = [TensorSpec((), torch.float32), FLAG, FLAG, *[FLAG] * len(game.extras)]
+        game.actions = ActionSpec.of(env.single_action_space)
+        game.max_steps = max_steps
+        game.observation_space = self._parts.space
+        game.observation = self._parts.specs
+        game.transition = [TensorSpec((), torch.float32), FLAG, FLAG]
+        if self._has_idle_steps:
+            game.extras = ["valid"]
+            game.transition.append(FLAG)
         super().__init__(game, n, device)
 
     def check_reset(self, seeds: Tensor | None, mask: Tensor | None) -> None:
         super().check_reset(seeds, mask)
         if mask is None or mask.all() or not mask.any():
             return
-        if not self._partial:
+        if not self._resets_single_rows:
             raise ValueError(f"reset(mask=...) must reset single rows, and {self._why_not_partial()}")
         if seeds is not None and not self._seeds_by_row:
             raise ValueError(f"{self.env} takes one seed for all its rows, so a reset takes a seed or a mask, not both")
@@ -105,34 +123,43 @@ class VectorBackend(OutsideBackend):
         super().close()
 
     def _start(self, rows: np.ndarray) -> None:
-        whole = rows.all()
-        kept = None if whole or self._trusted else [part[~rows] for part in self.latest]
+        all_rows = rows.all()
+        must_verify = not all_rows and not self._honours_reset_mask
+        other_rows_before = [part[~rows] for part in self.latest] if must_verify else []
         # Seeding can cost as much as building, so later episodes go on with the engine's own generators.
         seed = self._engine_seed(rows) if self._newly_seeded(rows) else None
-        obs, _ = self.env.reset(seed=seed, options=None if whole else {"reset_mask": rows})
-        self.latest = self._layout.split(obs)
-        if not self._stays_due:
-            self._due[:] = False
-        if kept and any(old.tobytes() != new[~rows].tobytes() for old, new in zip(kept, self.latest, strict=True)):
-            raise RuntimeError(f"{self.env} changed rows outside options['reset_mask'], so it needs auto-reset on")
+        obs, _ = self.env.reset(seed=seed, options=None if all_rows else {"reset_mask": rows})
+        self.latest = self._parts.split(obs)
+        if not self._autoreset_survives_reset:
+            self._autoreset_pending[:] = False
+        if must_verify:
+            pairs = zip(other_rows_before, self.latest, strict=True)
+            if any(before.tobytes() != after[~rows].tobytes() for before, after in pairs):
+                raise RuntimeError(f"{self.env} changed rows outside options['reset_mask'], so it needs auto-reset on")
 
     def _advance(self, actions: np.ndarray) -> EngineStep:
         obs, reward, terminated, truncated, info = self.env.step(actions.astype(self._action_dtype))
-        terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
-        final_obs = self.latest = self._layout.split(obs)
-        ended, extras = terminated | truncated, []
+        terminated = np.asarray(terminated, bool)
+        truncated = np.asarray(truncated, bool)
+        ended = terminated | truncated
+        final_obs = self.latest = self._parts.split(obs)
         if self._mode != AutoresetMode.SAME_STEP:
             if "final_obs" in info:
                 raise RuntimeError(f"{self.env} resets within a step, so metadata['autoreset_mode'] must be SAME_STEP")
         elif ended.any():
-            final_obs = self._layout.with_finals(final_obs, info, ended)
-        if self._lagging:
-            valid = ended | ~self._due
-            reward, extras, self._due = np.where(valid, reward, 0), [valid], ended.copy()
+            final_obs = self._parts.with_final_obs(final_obs, info, ended)
+        extras = []
+        if self._has_idle_steps:
+            valid = ended | ~self._autoreset_pending
+            reward = np.where(valid, reward, 0)
+            extras.append(valid)
+            self._autoreset_pending = ended.copy()
         return EngineStep(np.asarray(reward), terminated, truncated, extras, final_obs)
 
     def _engine_seed(self, rows: np.ndarray) -> Any:
-        seeds = np.array([key >> 33 for key in self._keys(rows)])  # 31 bits, since many engines keep a seed in a C int.
+        """In the form that this engine takes: an array, one int, or a list with None for the other rows."""
+        # 31 bits, since many engines keep a seed in a C int.
+        seeds = np.array([key >> 33 for key in self._episode_keys(rows)])
         if self._ale:
             return seeds
         if not self._seeds_by_row:
@@ -150,7 +177,7 @@ class VectorGuide(ActionGuide):
         super().__init__(backend.game, backend.n, backend.device)
         self.backend = backend
 
-    def paint(self, canvas: Any, state: dict[str, Any], row: int) -> None:
+    def paint(self, canvas: Canvas, state: dict[str, Any], row: int) -> None:
         env: Any = self.backend.env
         if env.render_mode == "rgb_array":
             canvas.photo(np.array(env.render()[row]))
@@ -159,12 +186,13 @@ class VectorGuide(ActionGuide):
                 canvas.caption(line)
 
 
-def _is_ale(env: Any) -> bool:
-    return f"{type(env).__module__}:{type(env).__qualname__}" == ALE
+def _is_ale(env: VectorEnv) -> bool:
+    return f"{type(env).__module__}:{type(env).__qualname__}" == _ALE_ENTRY_POINT
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    core, declared = env.unwrapped, env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    core = env.unwrapped
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     # The stock classes write their mode into a dict that they share with other envs, so it may be another's.
     return AutoresetMode(getattr(core, "autoreset_mode", declared) if env.metadata is core.metadata else declared)
 
@@ -175,14 +203,19 @@ def _name_of(env: VectorEnv) -> str:
     return type(core).__name__ if spec is None else spec.id
 
 
-def _vectorization_for(id: Any) -> str | None:
-    """Plain envs side by side, which can be reset singly, unless there are none or the id's own vector env can too."""
-    spec = id
+def _vectorization_for(id: str | EnvSpec) -> str | None:
+    """Chooses "sync", since that can reset single rows, or None for the id's own vector env.
+
+    That is for the ALE's, which can too, and for an id that has no single env.
+    """
+    spec: EnvSpec | None
     if isinstance(id, str):
         module, _, name = id.rpartition(":")
         if module:
             importlib.import_module(module)
         spec = gymnasium.registry.get(name)
-    return (
-        None if isinstance(spec, EnvSpec) and (spec.entry_point is None or spec.vector_entry_point == ALE) else "sync"
-    )
+    else:
+        spec = id
+    if isinstance(spec, EnvSpec) and (spec.entry_point is None or spec.vector_entry_point == _ALE_ENTRY_POINT):
+        return None
+    return "sync"

@@ -1,6 +1,7 @@
 """The card game Weiss Schwarz, on the CPU engine of the `weiss-sim` package."""
 
 import json
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from simulacrum.support.extras import optional
 
 ENGINE_OPTIONS = ("deck", "opponent_deck", "rules_profile", "card_pool", "curriculum")
 DEFAULT_MAX_STEPS = 2000  # The engine's own default.
-TICKS_PER_STEP = 50  # Likewise. A move takes about three, so the limit only catches rules that loop.
+MAX_TICKS_PER_STEP = 50  # Also its default. A move takes about three, so the limit only catches rules that loop.
 ROWS_PER_THREAD = 64  # A row's step takes microseconds, so fewer would not repay waking a thread.
 SEAT = TensorSpec((), torch.int64)
 
@@ -36,12 +37,18 @@ def build(n: int, device: torch.device, max_steps: int | None, **params: Any) ->
     game.observation = {None: TensorSpec((engine.OBS_LEN,), torch.int32)}
     game.observation_space = game.observation[None].widest_box()
     game.situation = {"legal_mask": TensorSpec((engine.ACTION_SPACE_SIZE,), torch.bool), "player": SEAT}
-    game.extras, game.transition = ["final_player"], [TensorSpec((2,), torch.float32), FLAG, FLAG, SEAT]
-    return WeissBackend(game, n, device, engine, _pool(engine, n, threads, game.max_steps, options), see_own_deck)
+    game.extras = ["final_player"]
+    game.transition = [TensorSpec((2,), torch.float32), FLAG, FLAG, SEAT]
+    pool = _make_pool(engine, n, threads, game.max_steps, options)
+    return WeissBackend(game, n, device, engine, pool, see_own_deck)
 
 
-def _pool(engine: Any, n: int, threads: int, max_steps: int, options: dict[str, Any]) -> Any:
-    try:  # Its `make` reads decks and rules for us, but stops at 2,048 rows and fills worst-case buffers.
+def _make_pool(engine: ModuleType, n: int, threads: int, max_steps: int, options: dict[str, Any]) -> Any:
+    """A `weiss_sim.EnvPool`.
+
+    The engine's `make` serves only to resolve decks and rules: it stops at 2,048 rows and fills worst-case buffers.
+    """
+    try:
         config = engine.make(num_envs=1, num_threads=1, seed=0, **options).effective_config()
     except engine.WeissSimError as error:
         decks = f"; it has: {', '.join(engine.cards.presets())}" if "preset" in str(error) else ""
@@ -53,8 +60,9 @@ def _pool(engine: Any, n: int, threads: int, max_steps: int, options: dict[str, 
         curriculum_json=json.dumps(config["curriculum"]),
         observation_visibility="public",
         error_policy="raise",
-        max_decisions=2**32 - 1,  # Its own limit would drop the pending decision, and so the view to bootstrap from.
-        max_ticks=min(TICKS_PER_STEP * max(max_steps, DEFAULT_MAX_STEPS), 2**32 - 1),
+        # The engine's own limit would drop the pending decision, and with it the observation to bootstrap from.
+        max_decisions=2**32 - 1,
+        max_ticks=min(MAX_TICKS_PER_STEP * max(max_steps, DEFAULT_MAX_STEPS), 2**32 - 1),
         num_threads=threads,
         output_masks=True,
     )
@@ -64,38 +72,45 @@ class WeissBackend(OutsideBackend):
     name = "weiss-sim"
 
     def __init__(
-        self, game: Interface, n: int, device: torch.device, engine: Any, pool: Any, see_own_deck: bool
+        self, game: Interface, n: int, device: torch.device, engine: ModuleType, pool: Any, see_own_deck: bool
     ) -> None:
         super().__init__(game, n, device)
-        self.engine, self.pool, self.see_own_deck = engine, pool, see_own_deck
+        self.engine = engine
+        self.pool = pool
+        self.see_own_deck = see_own_deck
         self._out = engine.BatchOutMinimal(n)
 
     def guide(self) -> ActionGuide:
-        return WeissGuide(self)
+        return WeissGuide(self, self.engine, self.pool, self.see_own_deck)
 
     def _start(self, rows: np.ndarray) -> None:
-        self.pool.reset_indices_with_episode_seeds_into(np.flatnonzero(rows).tolist(), self._keys(rows), self._out)
-        self._look(False)
+        keys = self._episode_keys(rows)
+        self.pool.reset_indices_with_episode_seeds_into(np.flatnonzero(rows).tolist(), keys, self._out)
+        self._update_latest(ended=False)
 
     def _advance(self, actions: np.ndarray) -> EngineStep:
-        out, mover = self._out, self.latest[2].copy()
+        out = self._out
+        _, _, players = self.latest
+        mover = players.copy()
         self.pool.step_into(actions.astype(np.uint32), out)
         ended = out.terminated | out.truncated
-        self._look(ended)
+        self._update_latest(ended)
         reward = np.zeros((self.n, 2), np.float32)
-        for row in np.flatnonzero(ended).tolist():  # The engine pays only the mover, who as a rule has just lost.
+        for row in np.flatnonzero(ended).tolist():  # The engine rewards only the mover, and the game is zero-sum.
             reward[row, mover[row]] += out.rewards[row]
             reward[row, 1 - mover[row]] -= out.rewards[row]
         # Nobody is to move in a finished game, and the engine then keeps the last mover's view.
-        return EngineStep(reward, out.terminated, out.truncated, [np.where(ended, mover, out.actor)], [out.obs])
+        final_player = np.where(ended, mover, out.actor)
+        return EngineStep(reward, out.terminated, out.truncated, extras=[final_player], final_obs=[out.obs])
 
-    def _look(self, ended: Any) -> None:
-        """Take the view from the engine's output, once that is known to be sound."""
+    def _update_latest(self, ended: np.ndarray | bool) -> None:
+        """Checks the engine's output, and takes the view from it."""
         out = self._out
         if out.engine_status.any():
             row = int(out.engine_status.nonzero()[0][0])
             raise RuntimeError(f"the weiss-sim engine failed in row {row}, with status {out.engine_status[row]}")
-        if (stuck := (out.decision_kind == self.engine.DECISION_KIND_NONE) != ended).any():
+        stuck = (out.decision_kind == self.engine.DECISION_KIND_NONE) != ended
+        if stuck.any():
             raise RuntimeError(f"the weiss-sim engine left row {int(stuck.argmax())} with no move, in a game not over")
         if not self.see_own_deck:  # Both lie face down, but the engine lists them in order.
             out.obs[:, OWN_STOCK] = out.obs[:, OWN_DECK] = UNKNOWN
