@@ -1,4 +1,4 @@
-"""Searches for the fastest shape of one env's kernel, on state of its own."""
+"""Searches for the fastest tuning of one env's kernel. It builds its own envs, and touches none of the user's."""
 
 import time
 from collections.abc import Callable
@@ -16,24 +16,24 @@ from simulacrum.runtime.factory import kernel_maker
 from simulacrum.support.tensors import first_difference, leaves
 from simulacrum.tools import timing
 
-# A gain smaller than this is within the noise, so the simpler claim, that nothing changed, stands.
-_LEAST_GAIN = 1.02
+# A smaller speedup is within the noise, so it does not replace the best tuning so far.
+_MIN_SPEEDUP = 1.02
 _COMPARED_STEPS = 3
 _STEPS_IN_A_GRAPH = 13
 
 
 class Trial(NamedTuple):
-    tuning: Any
+    tuning: Any  # A `CpuTuning` or a `GpuTuning`.
     speedup: float | None  # Over the default, timed in turns with it. None if it was rejected.
     steps_per_second: float | None
-    problem: str = ""
+    problem: str = ""  # Why it was rejected.
 
 
 class SearchResult(NamedTuple):
     trials: list[Trial]  # The default first.
     winner: Trial
     finished: bool  # Whether the search ended before its time did.
-    path: Path
+    path: Path  # Where the winner was stored.
 
 
 def autotune(
@@ -48,29 +48,32 @@ def autotune(
     started = time.monotonic()
     build = kernel_maker(game, n, backend)
     default = build({}, None)
-    baseline = _Contender(default, n, device, None)
-    slowest = time.monotonic() - started
+    baseline = _Contender(default, n, device, baseline=None)
+    longest_trial = time.monotonic() - started
+    leader = baseline
     best = baseline.trial(baseline)
-    trials, leader = {default.tuning: best}, baseline
+    trials = {default.tuning: best}
     report(best)
 
-    while untried := [x for x in default.neighbours(best.tuning) if x not in trials and default.allows(x)]:
+    while True:
+        untried = [x for x in default.neighbours(best.tuning) if x not in trials and default.allows(x)]
         started = time.monotonic()
-        if started + 1.5 * slowest + 1 > deadline:
+        if not untried or started + 1.5 * longest_trial + 1 > deadline:
             break
         tuning = untried[0]
         try:
             contender = _Contender(build({}, tuning), n, device, baseline)
             trial = contender.trial(baseline)
-            if (trial.speedup or 0) > _LEAST_GAIN * (best.speedup or 0) and contender.beats(leader):
-                best, leader = trial, contender
-        except Exception as error:  # A shape may not compile or fit; that must not end the search.
-            trial = Trial(tuning, None, None, f"{type(error).__name__}: {error}".splitlines()[0])
+            if (trial.speedup or 0) > _MIN_SPEEDUP * (best.speedup or 0) and contender.beats(leader):
+                best = trial
+                leader = contender
+        except Exception as error:  # A tuning may not compile or fit, and that must not end the search.
+            trial = Trial(tuning, None, None, problem=f"{type(error).__name__}: {error}".splitlines()[0])
         trials[tuning] = trial
         report(trial)
-        slowest = max(slowest, time.monotonic() - started)
+        longest_trial = max(longest_trial, time.monotonic() - started)
     path = tunings.save(default, n, device, best.tuning, best.speedup or 1)
-    return SearchResult(list(trials.values()), best, not untried, path)
+    return SearchResult(list(trials.values()), winner=best, finished=not untried, path=path)
 
 
 class _Contender:
@@ -83,23 +86,27 @@ class _Contender:
         generator = torch.Generator(device).manual_seed(0)
         for _ in range(_COMPARED_STEPS):
             self.results = leaves(env.step(env.sample_actions(generator)))
-        if baseline and (
-            difference := first_difference(self.results, self.results.values(), baseline.results.values())
-        ):
-            raise KernelMismatch(f"differs from the default kernel: {difference}")
+        if baseline:
+            difference = first_difference(self.results, self.results.values(), baseline.results.values())
+            if difference:
+                raise KernelMismatch(f"differs from the default kernel: {difference}")
         step = timing.stepper(env, into_buffers=True)
         # In a graph, so that on a GPU it is the kernel that is timed and not its launch.
         self.steps = _STEPS_IN_A_GRAPH if device.type == "cuda" else 1
         self.call = timing.captured(step, device, self.steps)
 
     def _race(self, other: "_Contender") -> tuple[float, float]:
+        """The speedup over `other`, and the steps per second."""
         times = timing.race({"ours": self.call, "theirs": other.call}, self.env.device, rounds=9, round_seconds=0.015)
-        speed = self.steps * self.env.num_envs / timing.Spread.of(times["ours"]).median
-        return 1.0 if other is self else timing.speedup(times["ours"], times["theirs"]).median, speed
+        speedup = 1.0 if other is self else timing.speedup(times["ours"], times["theirs"]).median
+        steps_per_second = self.steps * self.env.num_envs / timing.Spread.of(times["ours"]).median
+        return speedup, steps_per_second
 
     def trial(self, baseline: "_Contender") -> Trial:
-        return Trial(self.tuning, *self._race(baseline))
+        speedup, steps_per_second = self._race(baseline)
+        return Trial(self.tuning, speedup, steps_per_second)
 
     def beats(self, other: "_Contender") -> bool:
         """A second race, so that one lucky round cannot win."""
-        return self._race(other)[0] > _LEAST_GAIN
+        speedup, _ = self._race(other)
+        return speedup > _MIN_SPEEDUP

@@ -8,15 +8,16 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from simulacrum import legal
+from simulacrum.contract.outputs import Step
 from simulacrum.runtime.env import Env
 from simulacrum.support import cuda_graphs
 
-Call = Callable[[], Any]
+Call = Callable[[], object]
 # Episodes start together, so resets come in waves until they have drifted apart.
 SETTLING_STEPS = 300
 _SETTLING_SECONDS = 1.0
@@ -24,14 +25,17 @@ _ACTION_BATCHES = 13
 
 
 class Spread(NamedTuple):
+    """A median, with the lower and the upper quartile."""
+
     median: float
     low: float
     high: float
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Spread":
-        """The median and the quartiles."""
-        low, median, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else [samples[0]] * 3
+        if len(samples) == 1:
+            return cls(samples[0], samples[0], samples[0])
+        low, median, high = statistics.quantiles(samples, method="inclusive")
         return cls(median, low, high)
 
 
@@ -64,12 +68,14 @@ def waiting_after(count: int, call: Call, device: torch.device) -> Call:
 
 
 def repeats_to_fill(call: Call, seconds: float, device: torch.device) -> int:
-    """It also warms the call up."""
+    """How many calls take about that long. Finding out also warms the call up."""
     call()
     count = 1
-    while (each := seconds_per_call(call, count, device)) * count < seconds / 4:
+    while True:
+        each = seconds_per_call(call, count, device)
+        if each * count >= seconds / 4:
+            return max(1, round(seconds / each))
         count *= 4
-    return max(1, round(seconds / each))
 
 
 def race(
@@ -85,6 +91,7 @@ def race(
 
 
 def speedup(times: Sequence[float], baseline: Sequence[float]) -> Spread:
+    """How many times as fast as the baseline, compared round by round."""
     return Spread.of([theirs / ours for ours, theirs in zip(times, baseline, strict=True)])
 
 
@@ -94,6 +101,7 @@ def random_actions(env: Env) -> list[torch.Tensor]:
 
 
 def settled(call: Call, device: torch.device) -> Call:
+    """Runs a stepping call until its episodes have drifted apart, or for a second at most, and returns it."""
     deadline = time.perf_counter() + _SETTLING_SECONDS
     for _ in range(SETTLING_STEPS):
         if time.perf_counter() < deadline:
@@ -108,28 +116,35 @@ def stepper(env: Env, into_buffers: bool = False) -> Call:
     Where there is a legal mask, the call also picks among the legal actions.
     """
     _, info = env.reset(seed=0)
-    step, out = env.step, env.buffers() if into_buffers else None
+    step = env.step
+    out = env.buffers() if into_buffers else None
     if "legal_mask" not in info:
-        actions = itertools.cycle(random_actions(env)).__next__
-        return settled(lambda: step(actions(), out), env.device)
-    choose = _legal_chooser(env)
-    mask = [(out.step.info["legal_mask"].copy_(info["legal_mask"]) if out else info["legal_mask"])]
+        next_actions = itertools.cycle(random_actions(env)).__next__
+        return settled(lambda: step(next_actions(), out), env.device)
 
-    def play() -> Any:
-        result = step(choose(mask[0]), out)
-        mask[0] = result.info["legal_mask"]
+    choose = _legal_chooser(env)
+    mask = info["legal_mask"]
+    if out is not None:  # A CUDA graph of the call must read the mask from where each step writes it.
+        mask = out.step.info["legal_mask"].copy_(mask)
+
+    def play() -> Step:
+        nonlocal mask
+        result = step(choose(mask), out)
+        mask = result.info["legal_mask"]
         return result
 
     return settled(play, env.device)
 
 
 def _legal_chooser(env: Env) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Gives a function from a legal mask to random legal actions."""
     generator = torch.Generator(env.device).manual_seed(0)
     bits = torch.randint(2**63 - 1, (_ACTION_BATCHES, env.num_envs), device=env.device, generator=generator)
-    seeds, actions = itertools.cycle(bits.unbind()).__next__, torch.empty_like(bits[0])
-    if env.interface.actions.shape or env.interface.actions.low:
-        return lambda mask: env.scripted_actions("uniform", seeds=seeds(), seen=(None, {"legal_mask": mask}))
-    return lambda mask: legal.sample(mask, seeds(), out=actions)
+    next_seeds = itertools.cycle(bits.unbind()).__next__
+    if env.interface.actions.shape or env.interface.actions.low:  # `legal.sample` makes one choice, counted from 0.
+        return lambda mask: env.scripted_actions("uniform", seeds=next_seeds(), seen=(None, {"legal_mask": mask}))
+    actions = torch.empty_like(bits[0])
+    return lambda mask: legal.sample(mask, next_seeds(), out=actions)
 
 
 def captured(call: Call, device: torch.device, times: int = 1) -> Call:
@@ -154,6 +169,7 @@ def copier(nbytes: int, device: torch.device) -> Call:
 
 
 def hardware(device: torch.device) -> str:
+    """A description of the device, to print beside a timing."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     from simulacrum.kernels import availability, cpu

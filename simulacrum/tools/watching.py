@@ -3,13 +3,14 @@
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from simulacrum.backends.torch import TorchBackend
+from simulacrum.contract.outputs import Observation
 from simulacrum.players.action_guide import RulesActionGuide
 from simulacrum.rules.canvas import Canvas
 from simulacrum.rules.game import CPU, Game
@@ -21,66 +22,80 @@ from simulacrum.support.tensors import leaves
 
 class Frame(NamedTuple):
     canvas: Canvas
-    last: bool  # Of its episode.
+    last: bool  # Whether it ends an episode.
 
 
 def frames(
-    env: Env, players: Sequence[Player], seed: int, episodes: int, steps: int, returns: list[Any]
+    env: Env, players: Sequence[Player], seed: int, episodes: int, steps: int, returns: list[float | list[float]]
 ) -> Iterator[Frame]:
-    """Each row in turn. The return of every episode that ends is added to `returns`."""
+    """Shows each row in turn, until it has played so many `episodes` or `steps`.
+
+    The return of every episode that ends is appended to `returns`: a number, or a list with one for each seat.
+    """
+    can_replay = isinstance(env.interface, Game) and env.savable
+    reward_shape = env.interface.outputs[env.interface.positions.reward].shape
     for row in range(env.num_envs):
-        lineup, (obs, info) = Lineup(env, players, seed), env.reset(seed=seed)
-        ended, t, total = 0, 0, np.zeros(env.interface.transition[0].shape)
-        yield Frame(captioned(env.picture(row), obs, row, "start"), False)
+        lineup = Lineup(env, players, seed)
+        obs, info = env.reset(seed=seed)
+        episodes_ended = 0
+        length = 0
+        episode_return = np.zeros(reward_shape)
+        yield Frame(captioned(env.picture(row), obs, row, "start"), last=False)
         for _ in range(steps):
-            actions, before = (
-                lineup(obs, info),
-                env.state_dict() if isinstance(env.interface, Game) and env.savable else None,
-            )
+            actions = lineup(obs, info)
+            state_before = env.state_dict() if can_replay else None
             mover = f"seat {int(info['player'][row])}: " if "player" in info else ""
             move = mover + env.describe_action(actions[row], row)
             obs, reward, terminated, truncated, info = env.step(actions)
-            t, total = t + 1, total + reward[row].double().numpy()
-            status = f"step {t}, return {' / '.join(f'{x:.6g}' for x in np.ravel(total).round(2))}"
+            length += 1
+            episode_return = episode_return + reward[row].double().numpy()
+            status = f"step {length}, return {' / '.join(f'{x:.6g}' for x in np.ravel(episode_return).round(2))}"
             if not (terminated[row] or truncated[row]):
-                yield Frame(captioned(env.picture(row), obs, row, move, status), False)
+                yield Frame(captioned(env.picture(row), obs, row, move, status), last=False)
                 continue
-            canvas = final_picture(env, before, actions) if before else Canvas()
-            yield Frame(
-                captioned(
-                    canvas, info["final_obs"], row, move, f"{status}: {'over' if terminated[row] else 'out of time'}"
-                ),
-                True,
-            )
-            returns.append(total.tolist())
-            ended, t, total = ended + 1, 0, 0 * total
-            if ended == episodes:
+
+            canvas = final_picture(env, state_before, actions) if state_before else Canvas()
+            ending = "over" if terminated[row] else "out of time"
+            yield Frame(captioned(canvas, info["final_obs"], row, move, f"{status}: {ending}"), last=True)
+            returns.append(episode_return.tolist())
+            episodes_ended += 1
+            if episodes_ended == episodes:
                 break
-            yield Frame(captioned(env.picture(row), obs, row, "start"), False)
+            length = 0
+            episode_return = np.zeros(reward_shape)
+            yield Frame(captioned(env.picture(row), obs, row, "start"), last=False)
 
 
 def final_picture(env: Env, state: dict[str, Tensor], actions: Tensor) -> Canvas:
-    """A step has already reset its finished rows, so the last position is played again on the torch rules."""
-    game: Any = env.interface
-    rules, canvas = TorchBackend(game, 1, CPU), Canvas()
-    rules.write({name: state[name] for name in (*game.fields, *game.shared)})
-    rules.runner.play(actions.to(game.actions.dtype))
-    RulesActionGuide(game, 1, CPU).paint(
-        canvas, {name: x[0].numpy()[()] for name, x in rules.runner.state().items()}, 0
-    )
+    """The position that one row's `actions` lead to from its `state`.
+
+    A step has already reset its finished rows, so the last move is played again on the torch rules.
+    """
+    game = env.interface
+    assert isinstance(game, Game)
+    backend = TorchBackend(game, 1, CPU)
+    backend.write({name: state[name] for name in (*game.fields, *game.shared)})
+    backend.runner.play(actions.to(game.actions.dtype))
+    final_state = {name: field[0].numpy()[()] for name, field in backend.runner.state().items()}
+    canvas = Canvas()
+    RulesActionGuide(game, 1, CPU).paint(canvas, final_state, 0)
     return canvas
 
 
-def captioned(canvas: Canvas, obs: Any, row: int, *lines: str) -> Canvas:
-    """Where there is no picture, the row's observation stands in."""
+def captioned(canvas: Canvas, obs: Observation, row: int, *lines: str) -> Canvas:
+    """Adds these captions. If the canvas is blank, it first adds the row's observation in numbers."""
     if canvas.empty and not canvas.captions:
-        values = torch.cat([x[row].flatten().double() for x in leaves(obs).values()]).numpy()
-        canvas.caption(f"obs {np.array2string(values, 10**6, 2, suppress_small=True, threshold=32, edgeitems=8)}")
+        values = torch.cat([part[row].flatten().double() for part in leaves(obs).values()]).numpy()
+        text = np.array2string(
+            values, max_line_width=10**6, precision=2, suppress_small=True, threshold=32, edgeitems=8
+        )
+        canvas.caption(f"obs {text}")
     canvas.captions += lines
     return canvas
 
 
 def write_gif(shown: Sequence[Frame], path: Path, fps: float, pause: float) -> int:
+    """An episode's last frame stays `pause` seconds longer. Returns the number of frames."""
     from PIL import Image
 
     pictures = [
@@ -88,7 +103,10 @@ def write_gif(shown: Sequence[Frame], path: Path, fps: float, pause: float) -> i
     ]
     size = max(x.width for x in pictures), max(x.height for x in pictures)
     padded = (Canvas.padded(picture, size) for picture in pictures)
-    durations = [max(20, round(1000 * (1 / fps + pause * frame.last))) for frame in shown]
-    next(padded).save(gif := io.BytesIO(), "GIF", save_all=True, append_images=padded, duration=durations, loop=0)
+    seconds = [1 / fps + pause if frame.last else 1 / fps for frame in shown]
+    milliseconds = [max(20, round(1000 * duration)) for duration in seconds]
+    gif = io.BytesIO()
+    first = next(padded)
+    first.save(gif, "GIF", save_all=True, append_images=padded, duration=milliseconds, loop=0)
     write_atomically(path, gif.getvalue())
     return len(shown)
