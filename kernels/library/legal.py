@@ -9,15 +9,10 @@ from .policy import Softmax
 
 
 def block_for(width: int) -> int:
-    """The rows in a GPU's block, for a kernel that reads words. A warp reads a wide row together, so few of those."""
+    """The rows in a GPU's block, for a kernel that reads words. A whole warp reads one wide row, so few fit."""
     if width <= 8:
         return 128
     return 32 if width <= 32 else 8
-
-
-def shaped_for(width: int) -> dict[str, int]:
-    """The constants of a kernel that reads words."""
-    return {"width": width, "block": block_for(width)}
 
 
 def _word_sizes(k: Lanes, width: int) -> Iterator[tuple[int | Lane, int]]:

@@ -42,7 +42,7 @@ class RowHolder:
         return numbers
 
     def put_back(self, taken: Snapshot | Tensor, rows: np.ndarray) -> None:
-        if self._fused is None:
+        if isinstance(taken, Snapshot):
             self._env.restore(taken, rows)
         else:
             self._put(len(rows), taken)

@@ -61,7 +61,7 @@ class ActionGuide:
             actions=actions,
             entries=len(low),
             sizes=tuple(spec.sizes),
-            block=kernels.shaped_for(max(spec.sizes) if self.game.masked else 1)["block"],
+            block=kernels.block_for(max(spec.sizes) if self.game.masked else 1),
         )
         return actions.view(-1, *spec.shape)
 

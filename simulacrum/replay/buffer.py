@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.contract.interface import TensorSpec
-from simulacrum.contract.snapshot import row_numbers
+from simulacrum.contract.snapshot import RowSelection, row_numbers
 from simulacrum.kernels.library import replay
 from simulacrum.math.primitives import signed
 from simulacrum.replay.fields import REQUIRED_FIELDS, Field, check_first_batch, check_later_batch, flattened
@@ -160,7 +159,7 @@ class ReplayBuffer:
         terminated: Field,
         truncated: Field,
         *,
-        streams: Tensor | ArrayLike | None = None,
+        streams: RowSelection = None,
         **more: Field,
     ) -> None:
         """Store a batch of N transitions over the oldest. A batch that is refused changes nothing.
@@ -248,7 +247,7 @@ class ReplayBuffer:
             weights /= weights.max()
         return self._reader.read(n, tensors, draw=False)
 
-    def __getitem__(self, indices: Tensor | ArrayLike | slice) -> Transitions:
+    def __getitem__(self, indices: RowSelection) -> Transitions:
         """The transitions in these slots, with weights of 1. The kth one ever added is in slot k mod capacity."""
         if not self._added:
             raise IndexError("the replay buffer is empty")
@@ -345,9 +344,7 @@ class ReplayBuffer:
                 "replay would repeat this very call. Call it between replays"
             )
 
-    def _checked(
-        self, fields: Mapping[str, Field], streams: Tensor | ArrayLike | None
-    ) -> tuple[list[Tensor], Tensor | None]:
+    def _checked(self, fields: Mapping[str, Field], streams: RowSelection) -> tuple[list[Tensor], Tensor | None]:
         """A batch's tensors in the stored order, and any stream numbers. Once all checks pass, it makes room."""
         flat = flattened(fields, self._device)
         specs = {name: TensorSpec.of_rows(tensor) for name, tensor in flat.items()}

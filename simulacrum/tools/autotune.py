@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from simulacrum.backends import tunings
 from simulacrum.backends.fused import EnvKernel, FusedBackend, ensure_checked
 from simulacrum.errors import KernelMismatch
+from simulacrum.kernels.cpu import CpuTuning
+from simulacrum.kernels.gpu.definition import GpuTuning
 from simulacrum.rules.game import Game
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.factory import kernel_maker
@@ -23,7 +25,7 @@ _STEPS_IN_A_GRAPH = 13
 
 
 class Trial(NamedTuple):
-    tuning: Any  # A `CpuTuning` or a `GpuTuning`.
+    tuning: CpuTuning | GpuTuning
     speedup: float | None  # Over the default, timed in turns with it. None if it was rejected.
     steps_per_second: float | None
     problem: str = ""  # Why it was rejected.

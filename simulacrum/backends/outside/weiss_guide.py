@@ -10,7 +10,7 @@ from torch import Tensor
 
 from simulacrum.backends.outside.base import OutsideBackend
 from simulacrum.contract.outputs import Observation
-from simulacrum.players.action_guide import ActionGuide
+from simulacrum.players.action_guide import ActionGuide, ActionValue
 from simulacrum.rules.canvas import Canvas
 
 UNKNOWN = -1
@@ -85,7 +85,7 @@ class WeissGuide(ActionGuide):
         columns = torch.from_numpy(context).to(self.device)
         return columns[:, :METADATA_COLUMNS].clone(memory_format=torch.contiguous_format), columns
 
-    def describe(self, action: int, row: int) -> str:
+    def describe(self, action: ActionValue, row: int) -> str:
         started = bool(self._backend.latest)
         menu = self._menu(row) if started else []
         for entry in menu:
