@@ -22,6 +22,7 @@ from simulacrum.math.arrays import (
     width,
     with_sign,
 )
+from simulacrum.math.marks import may_read_shapes
 
 SUM_BLOCK = 4096
 
@@ -52,6 +53,7 @@ def hypot(x: Value, y: Value, /) -> Value:
     return where((x == inf) | (y == inf), inf, sqrt(across * across + up * up) * unscale)
 
 
+# These two do not hide their comparisons: whether a value reaches its bound is a condition of the game.
 def _smaller(a: Value, b: Value) -> Value:
     return where((b < a) | (b != b), b, a)
 
@@ -71,7 +73,11 @@ def maximum(a: Value, b: Value, /) -> Value:
 
 
 def clamp(x: Value, low: Value = None, high: Value = None) -> Value:
-    """minimum(maximum(x, low), high), leaving out a bound that is None."""
+    """minimum(maximum(x, low), high), leaving out a bound that is None. Integers stay integers.
+
+    >>> simulacrum.math.clamp(torch.tensor([-2, 0, 5]), -1, 1)
+    tensor([-1,  0,  1])
+    """
     if low is None:
         return minimum(x, x if high is None else high)
     if high is None:
@@ -113,7 +119,10 @@ def sum(x: Value, dim: int = -1) -> Value:
     """Add along `dim`, or add the items of a Python sequence, from +0 and left to right.
 
     Past 4,096 terms, each block of 4,096 is summed that way, and then the blocks' sums are.
-    Integers and bools are added as int64.
+    Integers and bools are added as int64. The result has the shape of `x` without `dim`.
+
+    >>> simulacrum.math.sum(torch.tensor([[1.0, 2.0], [3.0, 4.0]]))
+    tensor([3., 7.])
     """
     if isinstance(x, Sequence):
         _check_sequence_dim(dim)
@@ -124,7 +133,11 @@ def sum(x: Value, dim: int = -1) -> Value:
 
 
 def cumsum(x: Value, dim: int = -1) -> Value:
-    """Running sums along `dim`, from +0 and left to right. A Python sequence gives a list."""
+    """Running sums along `dim`, from +0 and left to right, in the shape of `x`. A Python sequence gives a list.
+
+    >>> simulacrum.math.cumsum([0.5, 0.25, 1.0])
+    [0.5, 0.75, 1.75]
+    """
     if isinstance(x, Sequence):
         _check_sequence_dim(dim)
         totals = [0]
@@ -158,6 +171,7 @@ def _move_axis(x: Value, source: int, destination: int) -> Value:
     return x.movedim(source, destination) if isinstance(x, Tensor) else np.moveaxis(x, source, destination)
 
 
+@may_read_shapes
 def _scan(terms: Value) -> Value:
     if terms.shape[-1] == 0:
         return terms
@@ -169,6 +183,7 @@ def _add_in_order(terms: Value) -> Value:
     return _scan(terms)[..., -1] + 0.0
 
 
+@may_read_shapes
 def _add_blocks(terms: Value) -> Value:
     *rows, count = terms.shape
     if count == 0:

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulacrum.math.marks import hides_comparisons
+
 # A tensor, a NumPy array or scalar, or a Python number. No static type covers their operators.
 Value: TypeAlias = Any
 _Function = TypeVar("_Function", bound=Callable[..., Value])
@@ -111,11 +113,12 @@ def evaluate(definition: Callable[..., Value], *values: Value, keep_integers: bo
 
 
 def elementwise(definition: _Function) -> _Function:
-    """Let a definition written for floats of one dtype take any mix of arguments."""
+    """Let a definition written for floats of one dtype take any mix of arguments, and hide its comparisons."""
+    hidden = hides_comparisons(definition)
 
     @functools.wraps(definition)
     def function(*values: Value) -> Value:
-        return evaluate(definition, *values)
+        return evaluate(hidden, *values)
 
     return cast(_Function, function)
 
@@ -158,11 +161,13 @@ def low_word(x: Value) -> Value:
 
 
 def to_bits(x: Value) -> Value:
-    return x.view((_TORCH_INTEGERS if isinstance(x, Tensor) else _NUMPY_INTEGERS)[width(x)])
+    integers = _TORCH_INTEGERS if isinstance(x, Tensor) else _NUMPY_INTEGERS
+    return x.view(integers[width(x)])
 
 
 def from_bits(x: Value) -> Value:
-    return x.view((_TORCH_FLOATS if isinstance(x, Tensor) else _NUMPY_FLOATS)[width(x)])
+    floats = _TORCH_FLOATS if isinstance(x, Tensor) else _NUMPY_FLOATS
+    return x.view(floats[width(x)])
 
 
 def flip_sign(x: Value, bits: Value) -> Value:

@@ -28,6 +28,7 @@ from simulacrum.math.exponential import (
     log_parts,
     with_log_limits,
 )
+from simulacrum.math.marks import hides_comparisons
 
 LARGEST_UNROLLED_POWER = 64
 
@@ -63,10 +64,14 @@ def _whole_power(x: Value, count: int) -> Value:
     return product
 
 
+@hides_comparisons
 def _general_power(x: Value, y: Value) -> Value:
     size = abs(x)
-    narrow = width(x) == 32
-    power = to_float(exp(to_float(y, 64) * log(to_float(size, 64))), 32) if narrow else _wide_power(size, y)
+    if width(x) == 32:  # float64 has enough spare bits to absorb the logarithm's error.
+        exponent = to_float(y, 64) * log(to_float(size, 64))
+        power = to_float(exp(exponent), 32)
+    else:
+        power = _wide_power(size, y)
     power = where((y == 0.0) | (size == 1.0), 1.0, power)
     whole, half = floor(y) == y, y * 0.5
     power = where(whole & (floor(half) != half), with_sign(power, x), power)

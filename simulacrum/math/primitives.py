@@ -1,6 +1,7 @@
 """Operations that stock torch lacks, or computes differently from one device to the next.
 
-Each is registered as a torch operator, so that the tracer sees one operation and not its parts.
+Each is registered as a torch operator, so that the tracer sees one operation and not its parts. The tracer's tables
+know it as `simulacrum.<name>`.
 """
 
 from collections.abc import Callable
@@ -80,7 +81,8 @@ def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
 def scan(x: Tensor, multiply: bool) -> Tensor:
     """Running sums or products of floats along the last axis, left to right, rounded at each term."""
     if x.is_cpu:
-        return _in_numpy(lambda terms: (np.multiply if multiply else np.add).accumulate(terms, -1), x)
+        operation = np.multiply if multiply else np.add
+        return _in_numpy(lambda terms: operation.accumulate(terms, -1), x)
     totals = list(x.unbind(-1))
     for at in range(1, len(totals)):
         totals[at] = totals[at - 1] * totals[at] if multiply else totals[at - 1] + totals[at]

@@ -15,7 +15,21 @@ _Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
 
 def invariant(name: str) -> Callable[[_Method], _Method]:
-    """Mark a method that returns bool[N], true in each row where the named property holds."""
+    """Mark a method of the rules that returns bool[N], true in each row where the named property holds.
+
+    `make(..., debug=True)` and `validate` check every invariant as they play, and report the first row that breaks
+    one. `validate` also uses them to rule out impossible states when it searches for unusual ones.
+
+    Args:
+        name: What errors call the invariant.
+
+    >>> class Corridor(simulacrum.BatchedEnv):
+    ...     @simulacrum.invariant("inside")
+    ...     def _inside(self):
+    ...         return (self.position >= 0) & (self.position < 10)
+    >>> list(Corridor.invariants())
+    ['inside']
+    """
     if not isinstance(name, str):
         raise TypeError('an invariant needs a name: write @invariant("name")')
 
@@ -30,7 +44,45 @@ class BatchedEnv(ABC):
     """A game's rules over `n` independent instances, in plain torch. Run them with `simulacrum.make`.
 
     Rules hold only the game. Seeding, counting steps, time limits and starting the next episode are
-    done for them, on the int64[N] tensors `seeds`, `episodes`, `keys` and `t`.
+    done for them, on the int64[N] tensors `seeds`, `episodes`, `keys` and `t`. A subclass writes four hooks:
+    `_reset_instances`, `_step_impl`, `observe` and `state_tensors`. The other hooks are optional.
+
+    To become a kernel, rules must treat each row alone, choose with `torch.where` and not with `if`, and draw
+    with `simulacrum.rng` from `self.keys`.
+
+    Args:
+        n: The number of instances, N. A subclass takes the game's own parameters by keyword after it, and passes
+            the other keywords on to this constructor.
+        debug, failures_dir: Kept as attributes. Checking is switched on by the options of `make` with these names.
+        device: Where the rules must create their tensors, as `self.device`.
+
+    >>> from gymnasium.spaces import Discrete
+    >>> class Corridor(simulacrum.BatchedEnv):
+    ...     action_space = Discrete(2)
+    ...     max_steps = 20
+    ...
+    ...     def __init__(self, n, *, length=5, **base):
+    ...         super().__init__(n, **base)
+    ...         self.length = length
+    ...         self.position = torch.zeros(n, dtype=torch.int64, device=self.device)
+    ...
+    ...     def _reset_instances(self, mask):
+    ...         self.position = torch.where(mask, 0, self.position)
+    ...
+    ...     def _step_impl(self, actions):
+    ...         self.position = self.position + actions
+    ...         arrived = self.position == self.length
+    ...         return arrived.float(), arrived
+    ...
+    ...     def observe(self):
+    ...         return self.position[:, None]
+    ...
+    ...     def state_tensors(self):
+    ...         return {"position": self.position}
+    >>> env = simulacrum.make(Corridor, num_envs=2, backend="torch", length=1)
+    >>> obs, info = env.reset(seed=0)
+    >>> env.step(torch.tensor([0, 1])).reward
+    tensor([0., 1.])
     """
 
     # Optional, on the class or the instance. The spaces are those of one instance.
@@ -39,7 +91,8 @@ class BatchedEnv(ABC):
     max_steps: int | None = None
     worst_return: float = -1.0  # What other libraries' clients pay a player who forfeits by an illegal action.
     action_fields: Sequence[str] = ()  # Names for the entries along an action's last axis, which errors use.
-    # On the class itself: players and `action_context` use only their own row and constants, so they may be fused.
+    # Set it on the class to promise that scripted players and `action_context` use only their own row and constants,
+    # which lets them run as kernels.
     pure_players: bool = False
 
     def __init__(
@@ -54,9 +107,10 @@ class BatchedEnv(ABC):
         self.debug = debug
         self.failures_dir = failures_dir
         self.device = torch.device(device)
-        self.seeds, self.episodes, self.keys, self.t = (
-            torch.zeros(n, dtype=torch.int64, device=self.device) for _ in range(4)
-        )
+        self.seeds = torch.zeros(n, dtype=torch.int64, device=self.device)
+        self.episodes = torch.zeros_like(self.seeds)  # The number of each row's current episode.
+        self.keys = torch.zeros_like(self.seeds)  # From the seed and the episode, for `simulacrum.rng`.
+        self.t = torch.zeros_like(self.seeds)  # Steps taken in the current episode.
 
     @abstractmethod
     def _reset_instances(self, mask: Tensor) -> None:
@@ -110,6 +164,7 @@ class BatchedEnv(ABC):
         return None
 
     def describe_action(self, action: Any) -> str | None:
+        """One instance's action, which comes as a number or nested lists, in words for a person."""
         return None
 
     def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:  # noqa: B027
@@ -117,5 +172,6 @@ class BatchedEnv(ABC):
 
     @classmethod
     def invariants(cls) -> dict[str, Callable[[Any], Tensor]]:
+        """The methods marked with `invariant`, by the invariant's name."""
         members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
         return {m.invariant_name: m for m in members.values() if hasattr(m, "invariant_name")}

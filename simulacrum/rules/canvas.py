@@ -1,45 +1,74 @@
 """A picture of one instance, as a few shapes. The same shapes become an image or text for a terminal."""
 
-import itertools
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:  # Pillow and rich are imported when a picture is first drawn, to keep start-up quick.
+    from PIL.Image import Image as PillowImage
+    from rich.text import Text
 
 BACKGROUND, INK, FAINT = "#14181f", "#e8e6e3", "#39414f"
 RED, ORANGE, YELLOW, GREEN, BLUE = "#e5533d", "#f59e2c", "#f4d03f", "#4caf6e", "#4a90e2"
 Point = tuple[float, float]
-_SMOOTHING = 3
+_SUPERSAMPLING = 3
 _SHADES = " .:-o+#@"
+_CAPTION_COLUMNS = 56
+
+
+class _Shape(NamedTuple):
+    kind: Literal["polygon", "disc", "line"]
+    points: list[Point]
+    extent: float  # A disc's radius, or a line's width.
+    colour: str
 
 
 class Canvas:
-    """Coordinates lie in the `window`, with y upwards. Colours are any that Pillow names, such as "#4a90e2"."""
+    """What the rules' `paint` hook draws on, and what `Env.picture` returns.
+
+    Points are (x, y) in the `window`, with y upwards; radii and widths are in the same units. Later shapes cover
+    earlier ones, and labels cover all shapes. Colours are any that Pillow names, such as "#4a90e2".
+
+    >>> from simulacrum.rules.canvas import BLUE, RED, Canvas
+    >>> canvas = Canvas()
+    >>> canvas.window(0, 0, 4, 2)
+    >>> canvas.box((0, 0), (4, 0.5), BLUE)
+    >>> canvas.disc((1, 1), 0.5, RED)
+    >>> canvas.image(size=200).size
+    (200, 100)
+    """
 
     def __init__(self) -> None:
         self.captions: list[str] = []
         self._window = (0.0, 0.0, 1.0, 1.0)
-        self._shapes: list[tuple[str, list[Point], float, str]] = []
+        self._shapes: list[_Shape] = []
         self._labels: list[tuple[Point, str, str]] = []
         self._pixels: np.ndarray | None = None
 
     def window(self, left: float, bottom: float, right: float, top: float) -> None:
+        """Set the part of the plane that the picture shows. At first it is the unit square."""
         self._window = (left, bottom, right, top)
 
     def box(self, corner: Point, opposite: Point, colour: str) -> None:
+        """A filled rectangle, given two opposite corners."""
         (left, bottom), (right, top) = corner, opposite
         self.polygon([(left, bottom), (right, bottom), (right, top), (left, top)], colour)
 
     def polygon(self, corners: list[Point], colour: str) -> None:
-        self._shapes.append(("polygon", corners, 0, colour))
+        """A filled polygon."""
+        self._shapes.append(_Shape("polygon", corners, 0, colour))
 
     def disc(self, centre: Point, radius: float, colour: str) -> None:
-        self._shapes.append(("disc", [centre], radius, colour))
+        """A filled circle."""
+        self._shapes.append(_Shape("disc", [centre], radius, colour))
 
     def line(self, points: list[Point], width: float, colour: str) -> None:
-        self._shapes.append(("line", points, width, colour))
+        """Straight segments through the points."""
+        self._shapes.append(_Shape("line", points, width, colour))
 
     def label(self, centre: Point, text: str, colour: str = INK) -> None:
+        """A short text, centred on a point."""
         self._labels.append((centre, text, colour))
 
     def caption(self, text: str) -> None:
@@ -53,68 +82,89 @@ class Canvas:
 
     @property
     def empty(self) -> bool:
+        """Whether nothing was drawn, captions aside."""
         return not (self._shapes or self._labels) and self._pixels is None
 
-    def image(self, size: int = 400, captions: bool = True) -> Any:
-        """A Pillow image, whose picture is `size` pixels on its longer side."""
+    def image(self, size: int = 400, captions: bool = True) -> "PillowImage":
+        """An RGB Pillow image, whose picture is `size` pixels on its longer side, with any captions below it."""
         from PIL import Image, ImageDraw, ImageFont
 
-        picture, line = self._picture(size), max(12, size // 20)
-        lines = [
-            part for text in self.captions * captions for row in text.splitlines() for part in textwrap.wrap(row, 56)
-        ]
-        height = 0 if self.empty else picture.height
-        image = Image.new("RGB", (size, max(1, height + line * len(lines) + line // 2 * bool(lines))), BACKGROUND)
+        picture = self._picture(size)
+        picture_height = 0 if self.empty else picture.height
+        lines = self._caption_lines() if captions else []
+        line_height = max(12, size // 20)
+        captions_height = line_height * len(lines) + line_height // 2 if lines else 0
+        image = Image.new("RGB", (size, max(1, picture_height + captions_height)), BACKGROUND)
         margin = (size - picture.width) // 2
         image.paste(picture, (margin, 0))
-        draw, font = ImageDraw.Draw(image), ImageFont.load_default(line * 0.7)
+        draw = ImageDraw.Draw(image)
+        font = ImageFont.load_default(line_height * 0.7)
         for centre, text, colour in self._labels:
             x, y = self._place(centre, *picture.size)
             draw.text((x + margin, y), text, colour, font, anchor="mm")
         for at, text in enumerate(lines):
-            draw.text((line // 2, height + line * (at + 0.75)), text, INK, font, anchor="lm")
+            draw.text((line_height // 2, picture_height + line_height * (at + 0.75)), text, INK, font, anchor="lm")
         return image
 
     @staticmethod
-    def padded(image: Any, size: tuple[int, int]) -> Any:
+    def padded(image: "PillowImage", size: tuple[int, int]) -> "PillowImage":
+        """`image` in the top left of a background of this (width, height), so that frames can share one size."""
         from PIL import Image
 
         whole = Image.new("RGB", size, BACKGROUND)
         whole.paste(image.convert("RGB"))
         return whole
 
-    def text(self, size: int = 44, coloured: bool = True) -> Any:
+    def text(self, size: int = 44, coloured: bool = True) -> "Text":
         """Rich text, with two pixels in each character. Without colour, denser characters stand for lighter ones."""
         from rich.color import Color
         from rich.style import Style
         from rich.text import Text
 
-        text, picture = Text(), self._picture(size)
-        pixels, greys = np.asarray(picture).tolist(), np.asarray(picture.convert("L"), int)
-        letters: dict[tuple[int, int], tuple[str, Any]] = {}
+        picture = self._picture(size)
+        pixels = np.asarray(picture).tolist()
+        greys = np.asarray(picture.convert("L"), int)
+        letters: dict[tuple[int, int], tuple[str, str | Color]] = {}  # With their colours, by row and column.
         for centre, label, colour in self._labels:
             x, y = self._place(centre, *picture.size)
-            letters |= {(int(y) // 2, round(x - len(label) / 2) + at): (c, colour) for at, c in enumerate(label)}
-        for row, column in itertools.product(range(0 if self.empty else picture.height // 2), range(picture.width)):
-            upper, lower = (Color.from_rgb(*pixels[2 * row + half][column]) for half in range(2))
-            shade = _SHADES[greys[2 * row : 2 * row + 2, column].max() * len(_SHADES) // 256]
-            letter, ink = letters.get((row, column), ("\N{UPPER HALF BLOCK}" if coloured else shade, upper))
-            text.append(letter, Style(color=ink, bgcolor=lower) if coloured else None)
-            text.append("\n" * (column == picture.width - 1))
+            for at, letter in enumerate(label):
+                letters[int(y) // 2, round(x - len(label) / 2) + at] = (letter, colour)
+
+        text = Text()
+        rows = 0 if self.empty else picture.height // 2
+        for row in range(rows):
+            for column in range(picture.width):
+                upper = Color.from_rgb(*pixels[2 * row][column])
+                lower = Color.from_rgb(*pixels[2 * row + 1][column])
+                shade = _SHADES[greys[2 * row : 2 * row + 2, column].max() * len(_SHADES) // 256]
+                block = "\N{UPPER HALF BLOCK}" if coloured else shade
+                letter, ink = letters.get((row, column), (block, upper))
+                text.append(letter, Style(color=ink, bgcolor=lower) if coloured else None)
+            text.append("\n")
         return text.append("\n".join(self.captions))
 
+    def _caption_lines(self) -> list[str]:
+        lines = []
+        for caption in self.captions:
+            for line in caption.splitlines():
+                lines += textwrap.wrap(line, _CAPTION_COLUMNS)
+        return lines
+
     def _place(self, point: Point, width: int, height: int) -> Point:
+        """The pixel at a point. One that is NaN or far outside is brought near, where Pillow can draw it."""
         left, bottom, right, top = self._window
         x, y = np.nan_to_num([(point[0] - left) / (right - left), (top - point[1]) / (top - bottom)]).clip(-9, 9)
         return x * width, y * height
 
-    def _picture(self, size: int) -> Any:
+    def _picture(self, size: int) -> "PillowImage":
         from PIL import Image, ImageDraw
 
         left, bottom, right, top = self._window
         scale = size / max(right - left, top - bottom)
-        shape = max(2, round((right - left) * scale)), max(2, round((top - bottom) * scale))
-        large, scale = (shape[0] * _SMOOTHING, shape[1] * _SMOOTHING), scale * _SMOOTHING
+        width = max(2, round((right - left) * scale))
+        height = max(2, round((top - bottom) * scale))
+        large = (width * _SUPERSAMPLING, height * _SUPERSAMPLING)
+        scale *= _SUPERSAMPLING
         image = Image.new("RGB", large, BACKGROUND)
         if self._pixels is not None:
             image.paste(Image.fromarray(self._pixels).resize(large, Image.Resampling.NEAREST))
@@ -127,4 +177,4 @@ class Canvas:
                 draw.circle(places[0], extent * scale, colour)
             else:
                 draw.line(places, colour, max(1, round(extent * scale)), joint="curve")
-        return image.reduce(_SMOOTHING)
+        return image.reduce(_SUPERSAMPLING)

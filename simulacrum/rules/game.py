@@ -1,4 +1,4 @@
-"""Rules with their settings."""
+"""`Game`: a class of rules with its parameters, and the shapes of everything that it takes and gives."""
 
 import copy
 from collections.abc import Mapping
@@ -37,6 +37,7 @@ class Game(Interface):
             self._describe(num_envs, action_space, max_steps)
 
     def build(self, n: int, device: torch.device = CPU) -> BatchedEnv:
+        """New rules for `n` instances, with their own copy of the parameters."""
         with running_rules(device):
             params = {name: _own_copy(value, device) for name, value in self.params.items()}
             rules = self.rules(n, device=device, **params)
@@ -51,7 +52,9 @@ class Game(Interface):
 
     def check_state(self, state: Mapping[str, Tensor]) -> None:
         """Raise if the rules have added, dropped, reshaped or retyped a field."""
-        if state.keys() - self.fields.keys() or self.fields.keys() - state.keys() - self.row_tunables:
+        added = state.keys() - self.fields.keys()
+        dropped = self.fields.keys() - state.keys() - self.row_tunables
+        if added or dropped:
             raise TypeError(f"{self.name}.state_tensors() changed from {list(self.fields)} to {list(state)}")
         for name, tensor in state.items():
             if TensorSpec.of_rows(tensor) != self.fields[name]:
@@ -61,6 +64,7 @@ class Game(Interface):
                 )
 
     def _describe(self, n: int, action_space: Space | None, max_steps: int | None) -> None:
+        """Fill in the interface by resetting, observing and stepping a batch of `n`."""
         rules = self.build(n)
         action_space = rules.action_space if action_space is None else action_space
         if action_space is None:
@@ -71,12 +75,13 @@ class Game(Interface):
         self.max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
 
         runner = Runner(rules, self.actions, self.max_steps)
+        # A tunable has a value for each row if it grows with the batch, and is otherwise shared by all rows.
         tunables = runner.tunables()
         wider = self.runner(2 * n).tunables() if tunables else {}
         self.shared = {name: x.clone() for name, x in tunables.items() if wider[name].shape == x.shape}
         self.row_tunables = tunables.keys() - self.shared.keys()
 
-        rules.episodes -= 1
+        rules.episodes -= 1  # So that the first episode is number 0.
         built = {name for name, value in vars(rules).items() if value is not None}
         runner.start(torch.ones(n, dtype=torch.bool, device="cpu"))
         self.builds_lazily = any(value is not None and name not in built for name, value in vars(rules).items())
@@ -89,20 +94,23 @@ class Game(Interface):
         transition = runner.play(self.actions.harmless(n, situation.get("legal_mask")))
         if "player" in situation and transition.reward.dim() != 2:
             raise ValueError(f"{self.name} has a player to move, so its reward must be [N, seats]")
-        if clash := situation.keys() & transition.extras.keys():
+        clash = situation.keys() & transition.extras.keys()
+        if clash:
             raise ValueError(f"_step_impl may not return an extra named {clash.pop()!r}: the env supplies that one")
         self.check_state(runner.state())
         self.transition = [TensorSpec.of_rows(tensor) for tensor in transition.tensors()]
         self.extras = list(transition.extras)
         if "player" in situation:
             self.check_players(situation["player"])
-        if rules.observation_space is not None:
-            self.observation_space = rules.observation_space
-        else:
-            parts = {key: spec.widest_box() for key, spec in self.observation.items()}
-            self.observation_space = parts.get(None) or spaces.Dict([(str(k), v) for k, v in parts.items()])
+        declared = rules.observation_space
+        self.observation_space = self._widest_observation_space() if declared is None else declared
+
+    def _widest_observation_space(self) -> Space:
+        if None in self.observation:
+            return self.observation[None].widest_box()
+        return spaces.Dict([(str(key), spec.widest_box()) for key, spec in self.observation.items()])
 
 
-def _own_copy(value: Any, device: torch.device = CPU) -> Any:
+def _own_copy(value: object, device: torch.device = CPU) -> object:
     """A copy, so that neither the caller nor the rules can change a setting behind a kernel's back."""
     return value.detach().to(device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)

@@ -11,6 +11,39 @@ class ReferenceEnv(ABC):
 
     It keeps its current state in `self.state`, and does not reset itself when an episode ends. Where the rules have
     `legal_mask`, `player_to_move` or `time_elapsed`, it has a method of that name that takes a state.
+
+    Its constructor takes the same game parameters as the rules do. Write it from the spec and never from the rules,
+    or their agreement proves little. Draw with the scalar functions of `simulacrum.rng` from `self.key`, and use
+    `simulacrum.math` and NumPy's float32 wherever the spec does.
+
+    >>> import numpy as np
+    >>> class CorridorReference(simulacrum.ReferenceEnv):
+    ...     def __init__(self, length=5):
+    ...         self.length = length
+    ...
+    ...     def reset(self, seed, episode=0):
+    ...         self.seed_episode(seed, episode)
+    ...         self.state = 0
+    ...         return self.state
+    ...
+    ...     def step(self, action):
+    ...         self.state += action
+    ...         arrived = self.state == self.length
+    ...         return self.state, float(arrived), arrived, {}
+    ...
+    ...     def observe(self, state):
+    ...         return np.array([state], np.int64)
+    ...
+    ...     def to_json(self, state):
+    ...         return {"position": state}
+    ...
+    ...     def from_json(self, obj):
+    ...         return obj["position"]
+    >>> reference = CorridorReference(length=1)
+    >>> reference.reset(seed=0)
+    0
+    >>> reference.step(1)
+    (1, 1.0, True, {})
     """
 
     key: int

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from simulacrum import math, rng
 from simulacrum.contract.actions import ActionSpec
+from simulacrum.math.marks import may_read_shapes
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.exact import ExactMode
 
@@ -19,6 +20,8 @@ EPISODE_FIELDS = ("seeds", "episodes", "t")
 
 
 class Transition(NamedTuple):
+    """What one step gave every row, before any reset."""
+
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
@@ -30,23 +33,25 @@ class Transition(NamedTuple):
 
 @contextmanager
 def running_rules(device: torch.device) -> Iterator[None]:
-    """The setting for any call into a user's rules: exact floats, and plain tensors with no gradients."""
+    """The context for any call into a user's rules: exact floats, and plain tensors with no gradients."""
     with torch.inference_mode(False), torch.no_grad(), _as_default_device(device), ExactMode():
         yield
 
 
 def _as_default_device(device: torch.device) -> AbstractContextManager[object]:
-    """After `torch.set_default_device`, rules may name no device. They are traced on the CPU even so."""
+    """After `torch.set_default_device`, rules may name no device. Their tensors must still land on this one."""
     return nullcontext() if torch.get_default_device().type == "cpu" else device
 
 
-def optional_hook(rules: Any, name: str, *arguments: Any) -> Any:
-    """None if the rules use the name for something else, such as a tensor."""
+def optional_hook(rules: object, name: str, *arguments: object) -> Any:
+    """Call the method `name`. Gives None if there is none, as when the rules use that name for a tensor."""
     hook = getattr(rules, name, None)
     return hook(*arguments) if inspect.ismethod(hook) else None
 
 
 class Runner:
+    """Drives one batch of rules, and checks the type and shape of what each hook returns."""
+
     def __init__(self, rules: BatchedEnv, actions: ActionSpec, max_steps: int | None) -> None:
         self.rules = rules
         self.actions = actions.to(rules.device)
@@ -72,7 +77,8 @@ class Runner:
             if self.max_steps is not None:
                 elapsed = optional_hook(rules, "time_elapsed")
                 truncated = truncated | ((rules.t if elapsed is None else elapsed) >= self.max_steps)
-            if (player := self._player()) is not None:  # Whose view the final observation is.
+            player = self._player()
+            if player is not None:  # The seat that the final observation is for.
                 extras["final_player"] = player
         return Transition(reward, terminated, truncated, extras)
 
@@ -88,18 +94,15 @@ class Runner:
         with running_rules(self.rules.device):
             mask = optional_hook(self.rules, "legal_mask")
         if mask is not None:
-            if self.actions.continuous:
-                raise TypeError("legal_mask() is for discrete actions, and these are continuous")
-            shape = (self.rules.n, sum(self.actions.sizes))
-            if self._batched(mask, "legal_mask()").dtype != torch.bool or mask.shape != shape:
-                raise TypeError(f"legal_mask() must be bool[N, {shape[1]}], got {mask.dtype}{list(mask.shape)}")
+            self._check_legal_mask(mask)
         return mask
 
     def allows(self, actions: Tensor) -> Tensor:
+        """bool[N]: whether each row's action is legal. The rules must have a legal mask."""
         mask = self.legal_mask()
         assert mask is not None
         with running_rules(self.rules.device):
-            return functools.reduce(operator.and_, self.actions.legal_in(mask, actions).unbind(1))
+            return self._is_legal(mask, actions)
 
     def situation(self) -> dict[str, Tensor]:
         """The legal mask and the player to move, where the rules have them."""
@@ -109,6 +112,7 @@ class Runner:
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def view(self) -> list[Tensor]:
+        """The observation's parts, and then the situation's."""
         return [*self.observe().values(), *self.situation().values()]
 
     def state(self) -> dict[str, Tensor]:
@@ -121,20 +125,39 @@ class Runner:
         return self._attributes(self.rules.tunable_tensors(), "tunable_tensors")
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        """Replace the rules' attributes by these tensors, without copying."""
         for name, tensor in tensors.items():
             setattr(self.rules, name, tensor)
 
+    @may_read_shapes
+    def _check_legal_mask(self, mask: Tensor) -> None:
+        if self.actions.continuous:
+            raise TypeError("legal_mask() is for discrete actions, and these are continuous")
+        shape = (self.rules.n, sum(self.actions.sizes))
+        self._batched(mask, "legal_mask()")
+        if mask.dtype != torch.bool or mask.shape != shape:
+            raise TypeError(f"legal_mask() must be bool[N, {shape[1]}], got {mask.dtype}{list(mask.shape)}")
+
+    @may_read_shapes
+    def _is_legal(self, mask: Tensor, actions: Tensor) -> Tensor:
+        # Not `all`, which the tracer would note as one of the game's conditions.
+        return functools.reduce(operator.and_, self.actions.legal_in(mask, actions).unbind(1))
+
     def _player(self) -> Tensor | None:
         player = optional_hook(self.rules, "player_to_move")
-        if player is not None and (self._batched(player, "player_to_move()").dim() != 1 or player.is_floating_point()):
+        if player is None:
+            return None
+        self._batched(player, "player_to_move()")
+        if player.dim() != 1 or player.is_floating_point():
             raise TypeError(f"player_to_move() must be integers [N], got {player.dtype}{list(player.shape)}")
-        return None if player is None else player.to(torch.int64, copy=True)
+        return player.to(torch.int64, copy=True)
 
-    def _unpack(self, result: Any) -> Transition:
+    def _unpack(self, result: object) -> Transition:
         if not isinstance(result, tuple | list) or not 2 <= len(result) <= 4:
             raise TypeError("_step_impl must return (reward, terminated), then optionally truncated and a dict")
-        padded: list[Any] = [*result, None, None]
-        reward, terminated, truncated, extras = padded[:4]
+        reward, terminated = result[:2]
+        truncated = result[2] if len(result) > 2 else None
+        extras = result[3] if len(result) > 3 else None
         self._batched(reward, "the reward")
         if truncated is None:
             truncated = torch.zeros(self.rules.n, dtype=torch.bool, device=self.rules.device)
@@ -145,7 +168,7 @@ class Runner:
             raise ValueError("_step_impl may not return an extra named 'final_obs': the env supplies that one")
         return Transition(reward, terminated, truncated, self._batched_dict(extras or {}, "extra"))
 
-    def _attributes(self, listed: Any, hook: str) -> dict[str, Tensor]:
+    def _attributes(self, listed: object, hook: str) -> dict[str, Tensor]:
         if not isinstance(listed, Mapping):
             raise TypeError(f"{hook}() must return a dict of tensors, got {type(listed).__name__}")
         for name, tensor in listed.items():
@@ -153,12 +176,13 @@ class Runner:
                 raise TypeError(f"{hook}() must map attribute names to tensors: {name!r} is not self.{name}")
         return dict(listed)
 
-    def _batched_dict(self, tensors: Mapping[Any, Any], what: str) -> dict[str, Tensor]:
+    def _batched_dict(self, tensors: Mapping[str, object], what: str) -> dict[str, Tensor]:
         if not all(isinstance(name, str) for name in tensors):
             raise TypeError(f"the keys of {what} must be strings, got {list(tensors)}")
         return {name: self._batched(tensor, f"{what} {name!r}") for name, tensor in tensors.items()}
 
-    def _batched(self, tensor: Any, what: str) -> Tensor:
+    @may_read_shapes
+    def _batched(self, tensor: object, what: str) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{what} must be a tensor, got {type(tensor).__name__}")
         if tensor.shape[:1] != (self.rules.n,):

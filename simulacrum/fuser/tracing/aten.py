@@ -1,7 +1,17 @@
-"""The arithmetic that can be fused: one row for each ATen operator.
+"""The elementwise operations that can be fused: a handler for each ATen operator, in `OPERATORS`.
 
-A row gets the `Call` and the operator's arguments, and returns the result's cells. Float operations whose
-stock meaning varies by device have no row; `simulacrum.rules.exact` turns them into these before they get here.
+A handler gets the `Call` and the operator's own arguments. It reads tensors as `Cells`, whose operators record IR
+operations on the tape, and returns the result's cells, or a tuple of them for several results:
+
+    @operator("logical_and")
+    def _logical_and(call: Call, a: Tensor, b: Tensor) -> Cells:
+        return as_bools(call, a) & as_bools(call, b)
+
+One name covers all overloads and the in-place form. Integer cells are int64, so `wrap` a result that may overflow a
+narrower dtype. `_promoted` and `_unary` do that, and the reading, for the common cases.
+
+Float operations whose stock meaning varies by device have no handler: `simulacrum.rules.exact` turns them into these
+before they get here.
 """
 
 from collections.abc import Callable
@@ -17,18 +27,24 @@ from simulacrum.fuser.tracing.origins import refusal
 from simulacrum.fuser.tracing.shadows import Shadows, cast, kind_of, wrap
 from simulacrum.fuser.tracing.tape import Cells
 
+Operand = Tensor | float
+
 
 @dataclass
 class Call:
+    """One call of an operator, as its handler sees it."""
+
     name: str
     shadows: Shadows
-    selection: Cells | None
+    selection: Cells | None  # The mask that picked the arguments' first axis, if one did.
     dtype: torch.dtype = torch.int64  # Of the result, or of the first one.
 
-    def read(self, value: Any) -> Cells:
+    def read(self, value: Operand) -> Cells:
+        """An argument, converted to `dtype`."""
         return self.shadows.read(value, self.dtype)
 
     def unknown(self, detail: str = "") -> Exception:
+        """The refusal to raise for an operator, or a way of calling it, that has no handler."""
         return refusal(
             f"the operation {self.name}{detail} cannot be fused. Write it with arithmetic, torch.where, indexing "
             "and the other operations that docs/writing-an-env.md lists"
@@ -39,34 +55,36 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
 def operator(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(row: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATORS.update(dict.fromkeys(names, row))
-        return row
+    """Register a handler for these ATen operators. One of ours, from `math.primitives`, is "simulacrum.<name>"."""
+
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        OPERATORS.update(dict.fromkeys(names, handler))
+        return handler
 
     return register
 
 
 def _promoted(*names: str) -> Callable[[Callable[..., Cells]], Callable[..., Cells]]:
-    """Registers a row whose two operands are first brought to their common dtype, as `call.dtype`."""
+    """Registers a handler whose two operands are first brought to their common dtype, as `call.dtype`."""
 
     def register(function: Callable[..., Cells]) -> Callable[..., Cells]:
-        def row(call: Call, a: Any, b: Any, **options: Any) -> Cells:
+        def handler(call: Call, a: Operand, b: Operand, **options: Any) -> Cells:
             if options.pop("alpha", 1) != 1:
                 raise call.unknown(" with alpha")
             call.dtype = torch.result_type(a, b)
             return wrap(function(call, call.read(a), call.read(b), **options), call.dtype)
 
-        operator(*names)(row)
+        operator(*names)(handler)
         return function
 
     return register
 
 
-def number(cells: Cells) -> Cells:
+def as_numbers(cells: Cells) -> Cells:
     return cast(cells, torch.int64) if cells.kind == "bool" else cells
 
 
-def integers(call: Call, cells: Cells) -> Cells:
+def refuse_floats(call: Call, cells: Cells) -> Cells:
     if is_float(cells.kind):
         raise call.unknown(" on floats, called this way,")
     return cells
@@ -79,27 +97,27 @@ _promoted("rsub")(lambda call, a, b: b - a)
 _promoted("bitwise_and", "__and__", "__iand__")(lambda call, a, b: a & b)
 _promoted("bitwise_or", "__or__", "__ior__")(lambda call, a, b: a | b)
 _promoted("bitwise_xor", "__xor__", "__ixor__")(lambda call, a, b: a ^ b)
-_promoted("minimum")(lambda call, a, b: a & b if a.kind == "bool" else integers(call, a).min(b))
-_promoted("maximum")(lambda call, a, b: a | b if a.kind == "bool" else integers(call, a).max(b))
+_promoted("minimum")(lambda call, a, b: a & b if a.kind == "bool" else refuse_floats(call, a).min(b))
+_promoted("maximum")(lambda call, a, b: a | b if a.kind == "bool" else refuse_floats(call, a).max(b))
 _promoted("simulacrum.fmod")(lambda call, a, b: a.op("fmod", b))
 _promoted("eq")(lambda call, a, b: ~(a ^ b) if a.kind == "bool" else a.eq(b))
 _promoted("ne")(lambda call, a, b: a ^ b if a.kind == "bool" else a.ne(b))
-_promoted("lt")(lambda call, a, b: number(a) < number(b))
-_promoted("le")(lambda call, a, b: number(a) <= number(b))
-_promoted("gt")(lambda call, a, b: number(a) > number(b))
-_promoted("ge")(lambda call, a, b: number(a) >= number(b))
+_promoted("lt")(lambda call, a, b: as_numbers(a) < as_numbers(b))
+_promoted("le")(lambda call, a, b: as_numbers(a) <= as_numbers(b))
+_promoted("gt")(lambda call, a, b: as_numbers(a) > as_numbers(b))
+_promoted("ge")(lambda call, a, b: as_numbers(a) >= as_numbers(b))
 
 
-def truth(call: Call, x: Any) -> Cells:
+def as_bools(call: Call, x: Operand) -> Cells:
     return call.shadows.read(x, torch.bool)
 
 
-operator("logical_and")(lambda call, a, b: truth(call, a) & truth(call, b))
-operator("logical_or")(lambda call, a, b: truth(call, a) | truth(call, b))
-operator("logical_xor")(lambda call, a, b: truth(call, a) ^ truth(call, b))
-operator("logical_not")(lambda call, a: ~truth(call, a))
-operator("where")(lambda call, condition, a, b: truth(call, condition).where(call.read(a), call.read(b)))
-operator("masked_fill")(lambda call, x, mask, value: truth(call, mask).where(call.read(value), call.read(x)))
+operator("logical_and")(lambda call, a, b: as_bools(call, a) & as_bools(call, b))
+operator("logical_or")(lambda call, a, b: as_bools(call, a) | as_bools(call, b))
+operator("logical_xor")(lambda call, a, b: as_bools(call, a) ^ as_bools(call, b))
+operator("logical_not")(lambda call, a: ~as_bools(call, a))
+operator("where")(lambda call, condition, a, b: as_bools(call, condition).where(call.read(a), call.read(b)))
+operator("masked_fill")(lambda call, x, mask, value: as_bools(call, mask).where(call.read(value), call.read(x)))
 operator("_to_copy", "clone", "lift_fresh_copy")(lambda call, x, **options: call.read(x))
 operator("simulacrum.saturate")(lambda call, x, dtype: call.read(x))
 operator("copy", "fill")(lambda call, x, source, non_blocking=False: call.read(source))
@@ -114,13 +132,14 @@ def _shift_left(call: Call, a: Cells, count: Cells) -> Cells:
 
 @_promoted("bitwise_right_shift", "__rshift__", "__irshift__")
 def _shift_right(call: Call, a: Cells, count: Cells) -> Cells:
-    last = 8 * call.dtype.itemsize - call.dtype.is_signed
+    width = 8 * call.dtype.itemsize
+    last = width - 1 if call.dtype.is_signed else width  # From this count up, every shift gives the same.
     return a.op("shr", (count < 0).where(last, count.max(0).min(last)))
 
 
 def _divide_integers(call: Call, a: Cells, b: Cells) -> tuple[Cells, Cells, Cells]:
     """The quotient and remainder toward zero, and where flooring would give others."""
-    integers(call, a)
+    refuse_floats(call, a)
     call.shadows.fault(b.eq(0), ZeroDivisionError, "integer division by zero", call.selection)
     # Processors trap on both of these; the second overflows back to the dividend.
     divisor = (b.eq(0) | (b.eq(-1) & a.eq(INT64[0]))).where(1, b)
@@ -131,7 +150,7 @@ def _divide_integers(call: Call, a: Cells, b: Cells) -> tuple[Cells, Cells, Cell
 @_promoted("floor_divide")
 def _floor_divide(call: Call, a: Cells, b: Cells) -> Cells:
     quotient, _, inexact = _divide_integers(call, a, b)
-    return quotient - number(inexact)
+    return quotient - as_numbers(inexact)
 
 
 @_promoted("remainder")
@@ -154,27 +173,32 @@ def _div(call: Call, a: Cells, b: Cells, rounding_mode: str | None = None) -> Ce
 
 
 @operator("pow")
-def _pow(call: Call, base: Any, exponent: Any) -> Cells:
-    square, power = integers(call, number(call.read(base))), number(call.read(exponent))
+def _pow(call: Call, base: Operand, exponent: Operand) -> Cells:
+    """Integer powers, by repeated squaring."""
+    square = refuse_floats(call, as_numbers(call.read(base)))
+    power = as_numbers(call.read(exponent))
     result = call.shadows.read(1, torch.int64)
     if isinstance(base, int) and base == 2:
         return wrap(_shift_left(call, result, power), call.dtype)
     # A negative power is 0 unless the base is 1 or -1, for which the exponent's lowest bit decides.
     vanishes = (power < 0) & square.ne(1) & square.ne(-1)
-    for bit in range(8 * call.dtype.itemsize if isinstance(exponent, Tensor) else int(exponent).bit_length()):
+    exponent_bits = 8 * call.dtype.itemsize if isinstance(exponent, Tensor) else int(exponent).bit_length()
+    for bit in range(exponent_bits):
         result = (power.op("shr", bit) & 1).eq(1).where(result * square, result)
         square = square * square
     return cast(vanishes.where(0, result), call.dtype)
 
 
 @operator("clamp")
-def _clamp(call: Call, x: Tensor, min: Any = None, max: Any = None) -> Cells:
-    cells = integers(call, number(call.read(x)))
+def _clamp(call: Call, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Cells:
+    cells = refuse_floats(call, as_numbers(call.read(x)))
     if min is not None:
-        call.shadows.condition(cells < (low := number(call.read(min))))
+        low = as_numbers(call.read(min))
+        call.shadows.condition(cells < low)
         cells = cells.max(low)
     if max is not None:
-        call.shadows.condition(cells > (high := number(call.read(max))))
+        high = as_numbers(call.read(max))
+        call.shadows.condition(cells > high)
         cells = cells.min(high)
     return cells
 
@@ -185,19 +209,21 @@ operator("relu")(lambda call, x: _clamp(call, x, 0))
 
 
 def _unary(name: str, on_floats: Callable[[Cells], Cells], otherwise: Callable[[Cells], Cells] = lambda x: x) -> None:
-    def row(call: Call, x: Tensor, *, decimals: int = 0) -> Cells:
+    """Register an operator of one tensor. `otherwise` handles integers and bools."""
+
+    def handler(call: Call, x: Tensor, *, decimals: int = 0) -> Cells:
         cells = call.shadows.read(x)
         return on_floats(cells) if is_float(cells.kind) else wrap(otherwise(cells), x.dtype)
 
-    operator(name)(row)
+    operator(name)(handler)
 
 
-def bits(x: Cells) -> Cells:
+def to_bits(x: Cells) -> Cells:
     return x.op("to_bits", kind="int", attr=int(x.kind[1:]))
 
 
 def _with_sign(magnitude: Cells, source: Cells) -> Cells:
-    return (bits(source) < 0).where(-magnitude, magnitude)
+    return (to_bits(source) < 0).where(-magnitude, magnitude)
 
 
 def _round(x: Cells) -> Cells:
@@ -233,7 +259,7 @@ _unary("isnan", lambda x: x.ne(x), _never)
 _unary("isinf", lambda x: x.op("abs").eq(np.inf), _never)
 _unary("isposinf", lambda x: x.eq(np.inf), _never)
 _unary("isneginf", lambda x: x.eq(-np.inf), _never)
-_unary("signbit", lambda x: bits(x) < 0, lambda x: number(x) < 0)
+_unary("signbit", lambda x: to_bits(x) < 0, lambda x: as_numbers(x) < 0)
 _unary("bitwise_not", lambda x: x, lambda x: ~x if x.kind == "bool" else -1 - x)
 _unary("simulacrum.sqrt", lambda x: x.op("sqrt"))
 _unary("simulacrum.mix", lambda x: x, lambda x: x.op("mix"))
@@ -241,7 +267,9 @@ operator("copysign")(lambda call, x, source: _with_sign(call.read(x).op("abs"), 
 
 
 @operator("nan_to_num")
-def _nan_to_num(call: Call, x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Cells:
+def _nan_to_num(
+    call: Call, x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Cells:
     cells = call.read(x)
     if not is_float(cells.kind):
         return cells
@@ -251,9 +279,11 @@ def _nan_to_num(call: Call, x: Tensor, nan: Any = None, posinf: Any = None, negi
 
 
 def reinterpret(call: Call, x: Tensor, dtype: torch.dtype) -> Cells:
-    cells, kind = call.shadows.read(x), kind_of(dtype)
+    """`x.view(dtype)`"""
+    cells = call.shadows.read(x)
+    kind = kind_of(dtype)
     if dtype.itemsize != x.itemsize or kind == "bool":
         raise call.unknown(f" from {x.dtype} to {dtype}")
     if is_float(cells.kind):
-        return bits(cells)
+        return to_bits(cells)
     return cells.op("from_bits", kind=kind, attr=8 * x.itemsize) if is_float(kind) else cast(cells, dtype)

@@ -3,19 +3,30 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simulacrum.fuser.tracing.aten import Call
+from simulacrum.fuser.tracing.aten import Call, Operand
 from simulacrum.fuser.tracing.origins import refusal
 from simulacrum.fuser.tracing.shadows import kind_of, wrap
 from simulacrum.fuser.tracing.tape import Cells
 
 Index = Tensor | np.ndarray | None
+# Handlers by ATen name, as in `aten.OPERATORS`; they are listed at the end of this file. These get no real result to
+# take a shape from, since a stand-in index may be out of range.
 INDEXERS: dict[str, Callable[..., Cells]] = {}
+# The IR operation for each `reduce` option of a scatter.
+_SCATTER_REDUCTIONS = {
+    None: None,
+    "add": "add",
+    "sum": "add",
+    "multiply": "mul",
+    "prod": "mul",
+    "amax": "max",
+    "amin": "min",
+}
 
 
 @dataclass
@@ -26,9 +37,9 @@ class Places:
     """
 
     order: list[int]  # The axes, with those of the rows first.
-    width: int
+    width: int  # The number of columns.
     rows: np.ndarray  # Has the shape of the result.
-    columns: Cells | None
+    columns: Cells | None  # None if no index depends on state.
     guard: Cells | None  # Where a mask really picks the element.
 
     def as_matrix(self, array: np.ndarray) -> np.ndarray:
@@ -47,6 +58,7 @@ def select_by(call: Call, mask: Tensor) -> np.ndarray:
 
 
 def join_selection(call: Call, selection: Cells | None) -> None:
+    """Note that an argument of the call was picked by this mask. All that were picked must share one mask."""
     if selection is None:
         return
     if call.selection is not None and not np.array_equal(call.selection.handles, selection.handles):
@@ -55,6 +67,7 @@ def join_selection(call: Call, selection: Cells | None) -> None:
 
 
 def _coordinates(call: Call, indices: Sequence[Index]) -> list[np.ndarray | Cells | None]:
+    """For each axis: None if it is sliced whole, an array if its index is known, and cells if that is traced."""
     shadows = call.shadows
     coordinates: list[np.ndarray | Cells | None] = []
     for index in indices:
@@ -66,11 +79,11 @@ def _coordinates(call: Call, indices: Sequence[Index]) -> list[np.ndarray | Cell
             coordinates.append(shadows.read(index))
         else:
             shadow = shadows.find(index)
-            coordinates.append(index.numpy() if shadow and shadow.only_numbers else shadows.concrete(index))
+            coordinates.append(index.numpy() if shadow and shadow.is_row_numbers else shadows.concrete(index))
     return coordinates
 
 
-def _locate(call: Call, shape: Sequence[int], indices: Sequence[Index], negative: bool) -> Places:
+def _locate(call: Call, shape: Sequence[int], indices: Sequence[Index], allow_negative: bool) -> Places:
     coordinates = _coordinates(call, indices)
     given = {axis: index for axis, index in enumerate(coordinates) if index is not None}
     block = np.broadcast_shapes(*(index.shape for index in given.values()))
@@ -78,14 +91,15 @@ def _locate(call: Call, shape: Sequence[int], indices: Sequence[Index], negative
     # As in NumPy, the indices' own axes stand where the indices did if those are adjacent, and else first.
     lead = min(given) if max(given) - min(given) + 1 == len(given) else 0
     result = [*(shape[axis] for axis in sliced[:lead]), *block, *(shape[axis] for axis in sliced[lead:])]
-    trailing = (..., *[None] * (len(sliced) - lead))
+    trailing = len(sliced) - lead  # How many sliced axes follow the indices' own.
 
     traced = [axis for axis, index in given.items() if isinstance(index, Cells)]
     known = [axis for axis in range(len(shape)) if axis not in traced]
     rows = np.zeros(result, np.int64)
     for axis in known:
         if axis in given:
-            along = np.asarray(given[axis])[trailing] % shape[axis]
+            known_index = np.asarray(given[axis])
+            along = known_index.reshape(known_index.shape + (1,) * trailing) % shape[axis]
         else:
             at = sliced.index(axis)
             along = _along_axis(shape[axis], at if at < lead else at + len(block), len(result))
@@ -93,27 +107,32 @@ def _locate(call: Call, shape: Sequence[int], indices: Sequence[Index], negative
 
     columns = None
     for axis in traced:
-        index, size = given[axis], shape[axis]
+        index = given[axis]
+        size = shape[axis]
         assert isinstance(index, Cells)
-        outside = (index < (-size if negative else 0)) | (index >= size)
+        outside = (index < (-size if allow_negative else 0)) | (index >= size)
         call.shadows.fault(outside, IndexError, f"an index is out of range for size {size}", call.selection)
-        inside = ((index < 0).where(index + size, index) if negative else index).max(0).min(size - 1)
+        if allow_negative:
+            index = (index < 0).where(index + size, index)
+        inside = index.max(0).min(size - 1)
         columns = inside if columns is None else columns * size + inside
 
     guard = None
     if call.selection is not None and block[:1] == call.selection.shape:
-        guard = call.selection[(..., *[None] * (len(block) - 1))][trailing]
+        guard = call.selection.with_trailing_axes(len(block) - 1 + trailing)
+    if columns is not None:
+        columns = columns.with_trailing_axes(trailing)
     width = math.prod(shape[axis] for axis in traced)
-    return Places(known + traced, width, rows, columns and columns[trailing], guard)
+    return Places(known + traced, width, rows, columns, guard)
 
 
 def _along_axis(size: int, axis: int, rank: int) -> np.ndarray:
     return np.arange(size).reshape([size if at == axis else 1 for at in range(rank)])
 
 
-def _read(call: Call, x: Tensor, indices: Sequence[Index], negative: bool = False) -> Cells:
+def _read(call: Call, x: Tensor, indices: Sequence[Index], allow_negative: bool = False) -> Cells:
     shadows = call.shadows
-    places = _locate(call, x.shape, indices, negative)
+    places = _locate(call, x.shape, indices, allow_negative)
     if places.columns is not None and not shadows.is_traced(x):
         table = places.as_matrix(shadows.concrete(x))
         return shadows.tape.gather(table, kind_of(x.dtype), places.rows, places.columns)
@@ -125,11 +144,11 @@ def _read(call: Call, x: Tensor, indices: Sequence[Index], negative: bool = Fals
 
 
 def _write(
-    call: Call, x: Tensor, indices: Sequence[Index], values: Any, combine: str | None, negative: bool = False
+    call: Call, x: Tensor, indices: Sequence[Index], values: Operand, combine: str | None, allow_negative: bool = False
 ) -> Cells:
     """All of `x` after the write. Writes to one element happen in order, so the last one wins."""
     shadows = call.shadows
-    places = _locate(call, x.shape, indices, negative)
+    places = _locate(call, x.shape, indices, allow_negative)
     if call.selection is not None and places.guard is None:
         raise refusal("this stores values that a mask picked at places that it did not. Use torch.where")
     call.selection = shadows.selection(x)
@@ -138,17 +157,22 @@ def _write(
         handles = cells.handles.reshape(cells.shape[max(0, len(cells.shape) - places.rows.ndim) :])
         return cells.arranged(np.broadcast_to(handles, places.rows.shape).reshape(-1, 1))
 
-    cells, new = shadows.read(x), flat(shadows.read(values, x.dtype))
-    guard, columns = places.guard and flat(places.guard), places.columns and flat(places.columns)
+    cells = shadows.read(x)
+    new = flat(shadows.read(values, x.dtype))
+    guard = None if places.guard is None else flat(places.guard)
+    columns = None if places.columns is None else flat(places.columns)
     matrix = places.as_matrix(cells.handles).copy()
     rows = places.rows.ravel()
     waiting = np.arange(len(rows))
     while len(waiting):  # Each round makes the earliest remaining write to every row of the matrix.
         firsts = np.unique(rows[waiting], return_index=True)[1]
-        now, waiting = waiting[firsts], np.delete(waiting, firsts)
+        now = waiting[firsts]
+        waiting = np.delete(waiting, firsts)
         old = cells.arranged(matrix[rows[now]])
-        value = new[now] if combine is None else wrap(old.op(_operation(call, combine, old), new[now]), x.dtype)
-        hit = guard and guard[now]
+        value = new[now]
+        if combine is not None:
+            value = wrap(old.op(_operation(call, combine, old), value), x.dtype)
+        hit = None if guard is None else guard[now]
         if columns is not None:
             here = columns[now].eq(np.arange(places.width))
             hit = here if hit is None else here & hit
@@ -165,43 +189,37 @@ def _operation(call: Call, combine: str, cells: Cells) -> str:
 
 
 def _with_other_axes(x: Tensor, dim: int, index: Tensor) -> list[Index]:
+    """The indices that `gather` and `scatter` mean: `index` on `dim`, and each element's own place on the others."""
     others: list[Index] = [_along_axis(size, axis, index.dim()) for axis, size in enumerate(index.shape)]
     others[dim] = index
     return others
 
 
 def _on_axis(x: Tensor, dim: int, index: Tensor) -> list[Index]:
-    return [*[None] * (dim % x.dim()), index.reshape(-1)]
+    """The indices that `index_select` means: `index` on `dim`, and all of each axis before it."""
+    indices: list[Index] = [None] * (dim % x.dim())
+    return [*indices, index.reshape(-1)]
 
 
 def _scatter(
-    call: Call, x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None = None, **more: Any
+    call: Call, x: Tensor, dim: int, index: Tensor, source: Operand, reduce: str | None = None, **more: object
 ) -> Cells:
-    ways = {
-        None: None,
-        "add": "add",
-        "sum": "add",
-        "multiply": "mul",
-        "prod": "mul",
-        "amax": "max",
-        "amin": "min",
-    }
-    if reduce not in ways or not more.get("include_self", True):
+    if reduce not in _SCATTER_REDUCTIONS or not more.get("include_self", True):
         raise call.unknown(" with these options")
     if isinstance(source, Tensor):
         source = source[tuple(map(slice, index.shape))]
-    return _write(call, x, _with_other_axes(x, dim, index), source, ways[reduce])
+    return _write(call, x, _with_other_axes(x, dim, index), source, _SCATTER_REDUCTIONS[reduce])
 
 
 def _index_put(
-    call: Call, x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+    call: Call, x: Tensor, indices: Sequence[Index], values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Cells:
-    return _write(call, x, indices, values, "add" if accumulate else None, negative=True)
+    return _write(call, x, indices, values, "add" if accumulate else None, allow_negative=True)
 
 
 INDEXERS.update(
-    index=lambda call, x, indices: _read(call, x, indices, negative=True),
-    take=lambda call, x, index: _read(call, x.reshape(-1), [index], negative=True),
+    index=lambda call, x, indices: _read(call, x, indices, allow_negative=True),
+    take=lambda call, x, index: _read(call, x.reshape(-1), [index], allow_negative=True),
     gather=lambda call, x, dim, index, sparse_grad=False: _read(call, x, _with_other_axes(x, dim, index)),
     index_select=lambda call, x, dim, index: _read(call, x, _on_axis(x, dim, index)),
     embedding=lambda call, x, index, *options: _read(call, x, [index]),
@@ -212,5 +230,7 @@ INDEXERS.update(
     scatter_add=lambda call, x, dim, index, source: _scatter(call, x, dim, index, source, "add"),
     index_copy=lambda call, x, dim, index, source: _write(call, x, _on_axis(x, dim, index), source, None),
     index_add=lambda call, x, dim, index, source: _write(call, x, _on_axis(x, dim, index), source, "add"),
-    index_fill=lambda call, x, dim, index, value: _write(call, x, _on_axis(x, dim, index), value, None, True),
+    index_fill=lambda call, x, dim, index, value: _write(
+        call, x, _on_axis(x, dim, index), value, None, allow_negative=True
+    ),
 )

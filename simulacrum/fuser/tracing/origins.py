@@ -1,4 +1,4 @@
-"""Finds the line of a user's rules that an error is about."""
+"""Finds the line of a user's rules that an error is about. The call stack is read only to word messages."""
 
 import dis
 import inspect
@@ -19,12 +19,12 @@ _LIBRARIES = tuple(f"{Path(path).parent}{os.sep}" for path in (torch.__file__, n
 _OURS, _GAMES = f"{_PACKAGE}{os.sep}", f"{_PACKAGE / 'envs'}{os.sep}"
 
 
-def is_library(frame: FrameType) -> bool:
+def _is_library(frame: FrameType) -> bool:
     """Torch and NumPy, and any mode that torch calls on the way from the rules to us."""
     return frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_code.co_name == "__torch_function__"
 
 
-def is_ours(frame: FrameType) -> bool:
+def _is_ours(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
     return filename.startswith(_OURS) and not filename.startswith(_GAMES)
 
@@ -33,26 +33,12 @@ def current_line() -> str:
     """`file:line` of the innermost call in the rules, or nothing if they are not running."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not (is_ours(frame) or is_library(frame)):
+        if not (_is_ours(frame) or _is_library(frame)):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         if frame.f_code.co_filename.endswith(f"rules{os.sep}runner.py"):
             break
         frame = frame.f_back
     return ""
-
-
-def is_rules_own_choice() -> bool:
-    """False inside `simulacrum.math` and the like, apart from the comparisons of a clamp and the draw of a chance."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (is_ours(frame) or is_library(frame)):
-        path, function = Path(frame.f_code.co_filename), frame.f_code.co_name
-        in_clamp = function in ("_smaller", "_larger", "minimum", "maximum", "clamp", "evaluate", "<lambda>")
-        if (path.parent.name == "math" and not in_clamp) or (path.stem == "rng" and "bernoulli" not in function):
-            return False
-        if path.stem == "runner":
-            break
-        frame = frame.f_back
-    return True
 
 
 def methods(rules: type) -> Iterator[CodeType]:
@@ -66,23 +52,32 @@ def methods(rules: type) -> Iterator[CodeType]:
 
 
 def line_of_hook(rules: type, hook: str) -> str:
+    """`file:line` of the hook's definition, or nothing if the rules do not define it."""
     return next((f"{c.co_filename}:{c.co_firstlineno}" for c in methods(rules) if c.co_name == hook), "")
 
 
 def line_that_changes(rules: type, name: str) -> str:
     """Where the rules assign to an attribute or a global, or else where they first use it."""
     uses = [
-        (code.co_name == "__init__", not instruction.opname.startswith("STORE"), code, instruction.positions)
+        (code, instruction)
         for code in methods(rules)
         for instruction in dis.get_instructions(code)
         if instruction.argval == name and not instruction.opname.startswith("LOAD_CONST")
     ]
-    for *_, code, positions in sorted(uses, key=lambda use: use[:2]):
-        return f"{code.co_filename}:{positions.lineno if positions else code.co_firstlineno}"
-    return line_of_hook(rules, "_step_impl")
+    if not uses:
+        return line_of_hook(rules, "_step_impl")
+
+    def rank(use: tuple[CodeType, dis.Instruction]) -> tuple[bool, bool]:
+        code, instruction = use
+        return code.co_name == "__init__", not instruction.opname.startswith("STORE")
+
+    code, instruction = min(uses, key=rank)
+    number = instruction.positions.lineno if instruction.positions else code.co_firstlineno
+    return f"{code.co_filename}:{number}"
 
 
 def refusal(reason: str, line: str | None = None, kind: type[FusionError] = FusionError) -> FusionError:
+    """The error for rules that cannot be fused. It quotes `line`, which is by default the one that is running."""
     line = line or current_line()
     if not line:
         return kind(reason)
@@ -92,6 +87,7 @@ def refusal(reason: str, line: str | None = None, kind: type[FusionError] = Fusi
 
 
 def branching() -> Exception:
+    """The refusal for rules that read data into Python."""
     return refusal(
         "this branches on data, or reads it into Python, and a kernel runs the same code for every row. "
         "Compute both sides and choose with torch.where"

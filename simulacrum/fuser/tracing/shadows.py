@@ -1,8 +1,11 @@
-"""What the tracer knows about each real tensor. It is kept by storage, so views and in-place writes just work."""
+"""What the tracer knows about each real tensor.
+
+The rules run on real tensors with stand-in values. Each storage has a `Shadow`, which says what its elements truly are.
+Shadows are kept by storage and not by tensor, so views and in-place writes need no special handling.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,17 +13,22 @@ from torch import Tensor
 
 from simulacrum.errors import RowsInteract
 from simulacrum.fuser.ir.nodes import KINDS, Kind, dtype_interval, is_float
-from simulacrum.fuser.tracing.origins import current_line, is_rules_own_choice, refusal
+from simulacrum.fuser.tracing.origins import current_line, refusal
 from simulacrum.fuser.tracing.tape import MAX_ELEMENTS, TAGS, Cells, Tape, too_large
+from simulacrum.math.marks import marks
 
 
 @dataclass
 class Shadow:
     keepalive: Tensor  # So that no other storage takes this address.
-    handles: np.ndarray | None = None  # None while the real contents are the true ones.
-    numbering: str = ""  # The line that made it from the rows' numbers, if one did.
-    only_numbers: bool = False  # Whether those numbers are unchanged, and so fit for indexing.
-    selection: Cells | None = None  # The mask that picked its first axis. We trace as if it picked everything.
+    # A handle on the tape for each element of the storage. None while it holds constants, whose real values are true.
+    handles: np.ndarray | None = None
+    # If it was computed from the rows' numbers, `torch.arange(n)`: the line that made those.
+    row_numbers_line: str = ""
+    # Whether it holds those numbers unchanged, so that it may still be used as an index.
+    is_row_numbers: bool = False
+    # For `x[mask]`: the mask that picked its first axis. It is traced as if the mask picked everything.
+    selection: Cells | None = None
 
 
 def kind_of(dtype: torch.dtype) -> Kind:
@@ -37,54 +45,60 @@ def wrap(cells: Cells, dtype: torch.dtype) -> Cells:
 
 
 def cast(cells: Cells, dtype: torch.dtype) -> Cells:
+    """`Tensor.to(dtype)`, except that floats saturate at an integer's limits and NaN becomes 0."""
     kind = kind_of(dtype)
     if kind == "bool":
         return cells if cells.kind == "bool" else cells.ne(0)
     if kind == "int" and is_float(cells.kind):
         low, high = dtype_interval(dtype)
-        above, below = cells >= float(high + 1), cells <= float(low)
+        above = cells >= float(high + 1)
+        below = cells <= float(low)
         inside = (above | below | cells.ne(cells)).where(0, cells).op("convert", kind="int", attr=(low, high))
         return above.where(high, below.where(low, inside))
     return wrap(cells, dtype) if cells.kind == kind else cells.op("convert", kind=kind)
 
 
 class Shadows:
+    """The shadows of one probe's tensors, and the faults and conditions noted in the current call of a hook."""
+
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self._by_storage: dict[int, Shadow] = {}
         self.faults: list[tuple[Cells, Exception]] = []
         self.conditions: list[tuple[Cells, str]] = []
 
-    def find(self, tensor: Any) -> Shadow | None:
+    def find(self, tensor: object) -> Shadow | None:
         if not isinstance(tensor, Tensor):
             return None
         return self._by_storage.get(tensor.untyped_storage().data_ptr())
 
     def of(self, tensor: Tensor) -> Shadow:
+        """The tensor's shadow, which is made if it has none."""
         address = tensor.untyped_storage().data_ptr()
         return self._by_storage.setdefault(address, Shadow(tensor)) if address else Shadow(tensor)
 
-    def is_traced(self, tensor: Any) -> bool:
+    def is_traced(self, tensor: object) -> bool:
+        """Whether its values depend on the state, the action or a tunable."""
         shadow = self.find(tensor)
         return shadow is not None and shadow.handles is not None and tensor.numel() > 0
 
-    def selection(self, tensor: Any) -> Cells | None:
+    def selection(self, tensor: object) -> Cells | None:
         shadow = self.find(tensor)
         return shadow.selection if shadow else None
 
     def concrete(self, tensor: Tensor) -> np.ndarray:
         """The contents of a tensor that does not depend on state, for use as data."""
         shadow = self.find(tensor)
-        if shadow is not None and shadow.numbering:
+        if shadow is not None and shadow.row_numbers_line:
             raise refusal(
                 "this uses a row's number as data, so an instance would depend on its place in the batch. "
                 "Draw per-row values from self.keys or self.seeds, and use torch.arange(self.n) only as a "
-                f"first index, as in grid[rows, y, x] (the numbers come from {shadow.numbering})",
+                f"first index, as in grid[rows, y, x] (the numbers come from {shadow.row_numbers_line})",
                 kind=RowsInteract,
             )
         return tensor.detach().numpy()
 
-    def read(self, value: Any, dtype: torch.dtype | None = None) -> Cells:
+    def read(self, value: Tensor | float, dtype: torch.dtype | None = None) -> Cells:
         """A tensor or a Python number, converted to `dtype` as torch would."""
         if not isinstance(value, Tensor):
             assert dtype is not None
@@ -100,6 +114,7 @@ class Shadows:
         return cells if dtype in (None, value.dtype) else cast(cells, dtype)
 
     def write(self, tensor: Tensor, cells: Cells) -> Tensor:
+        """Note that `tensor`, which may be a view of part of a storage, now holds `cells`."""
         shadow = self.of(tensor)
         if tensor.numel() == 0:
             return tensor
@@ -107,11 +122,12 @@ class Shadows:
             whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
             covered = whole.numel() == tensor.numel()
             shadow.handles = np.zeros(whole.numel(), np.int64) if covered else self.read(whole).handles
-            shadow.numbering = ""
+            shadow.row_numbers_line = ""
         self._window(tensor)[...] = cells.handles
         return tensor
 
     def tensor(self, cells: Cells, dtype: torch.dtype) -> Tensor:
+        """A new tensor that stands for `cells`."""
         return self.write(torch.ones(cells.shape, dtype=dtype, device="cpu"), cells)
 
     def fault(self, happened: Cells, error: type[Exception], what: str, selection: Cells | None) -> None:
@@ -119,12 +135,12 @@ class Shadows:
         if selection is not None:
             if happened.shape[:1] != selection.shape:
                 raise refusal("this works on a tensor picked by a mask, along another axis. Use torch.where")
-            happened = happened & selection[(slice(None), *[None] * (len(happened.shape) - 1))]
+            happened = happened & selection.with_trailing_axes(len(happened.shape) - 1)
         self.faults.append((happened, error(f"{current_line()}: {what}")))
 
     def condition(self, truth: Cells) -> Cells:
         """Note a comparison that the rules make, for `validate` to see both ways."""
-        if is_rules_own_choice():
+        if not marks.hides_comparisons:
             self.conditions.append((truth, current_line()))
         return truth
 
@@ -134,7 +150,8 @@ class Shadows:
         for shadow in self._by_storage.values():
             if shadow.handles is None:
                 continue
-            if not (name := name_of(shadow)):
+            name = name_of(shadow)
+            if not name:
                 shadow.handles[:] = unnamed
                 continue
             # Constants that were written into a scratch attribute are still good.
@@ -143,6 +160,7 @@ class Shadows:
             shadow.handles[~constant[which]] = self.tape.input("hidden", "int", name, (), None).handles
 
     def _window(self, tensor: Tensor) -> np.ndarray:
+        """A view of the storage's handles, laid out as `tensor` is."""
         handles = self.of(tensor).handles
         assert handles is not None
         size = handles.itemsize

@@ -1,8 +1,7 @@
 """Watches rules run on a tiny batch, and records on the tape every operation that depends on state."""
 
-import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,26 +9,47 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from simulacrum.fuser.ir.nodes import COMPARISONS
-from simulacrum.fuser.tracing import aten, folds, origins  # noqa: F401
+from simulacrum.fuser.tracing import aten, folds  # noqa: F401 (folds registers its handlers)
 from simulacrum.fuser.tracing.aten import OPERATORS, Call
 from simulacrum.fuser.tracing.indexing import INDEXERS, join_selection, select_by
 from simulacrum.fuser.tracing.origins import branching, current_line, refusal
 from simulacrum.fuser.tracing.shadows import Shadows, cast, kind_of
 from simulacrum.fuser.tracing.tape import TAGS, Cells
+from simulacrum.math.marks import marks, may_read_shapes
 from simulacrum.support.torch_internals import DispatchMode, writes_first_argument
+
+_Result = TypeVar("_Result")
 
 # These only move elements about, so running them on the handles says where each one goes.
 _MOVES = (
-    *("cat", "stack", "roll", "flip", "rot90", "repeat", "tril", "triu", "diag_embed", "constant_pad_nd"),
-    *(f"{mode}_pad{rank}d" for mode in ("replication", "reflection") for rank in (1, 2, 3)),
+    "cat",
+    "stack",
+    "roll",
+    "flip",
+    "rot90",
+    "repeat",
+    "tril",
+    "triu",
+    "diag_embed",
+    "constant_pad_nd",
+    "replication_pad1d",
+    "replication_pad2d",
+    "replication_pad3d",
+    "reflection_pad1d",
+    "reflection_pad2d",
+    "reflection_pad3d",
 )
-_KEEP_NUMBERS = (*_MOVES, "clone", "_to_copy", "index", "index_select")
+# Row numbers that went through one of these may still be used as an index.
+_KEEP_ROW_NUMBERS = (*_MOVES, "clone", "_to_copy", "index", "index_select")
+_CONDITIONS = (*COMPARISONS, "gt", "ge", "any", "all")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_SCALAR_READS = ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
+# These two are names of tensor methods, since they never reach ATen.
 _SIZE_QUERIES = ("__len__", "numel", "nelement", "size", "shape")
 _HOST_READS = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr")
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
+def _tensors(values: object) -> Iterator[Tensor]:
     if isinstance(values, Tensor):
         yield values
     elif isinstance(values, list | tuple):
@@ -46,38 +66,39 @@ class HostReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        if name in _HOST_READS and (self.shadows.is_traced(args[0]) or self.shadows.selection(args[0])):
-            raise branching()
+        if name == "__get__":  # A property, such as `shape`.
+            name = getattr(func.__self__, "__name__", "")
         if name in _HOST_READS:
-            self.shadows.concrete(args[0])
-        if name in _SIZE_QUERIES and args and self.shadows.selection(args[0]) and self._asked_by_rules():
+            if self.shadows.is_traced(args[0]) or self.shadows.selection(args[0]):
+                raise branching()
+            self.shadows.concrete(args[0])  # Refuses row numbers.
+        if name in _SIZE_QUERIES and args and self.shadows.selection(args[0]) and not marks.may_read_shapes:
             raise branching()
         return func(*args, **(kwargs or {}))
 
-    @staticmethod
-    def _asked_by_rules() -> bool:
-        frame = sys._getframe(1)
-        while frame.f_back and origins.is_library(frame):
-            frame = frame.f_back
-        return not origins.is_ours(frame)
-
 
 class Tracer(DispatchMode):
-    def __init__(self, shadows: Shadows, n: int, other_lengths: set[int] | None) -> None:
-        """`torch.arange(n)` counts as the rows' numbers, unless lengths are still being noted."""
+    """Sees each ATen operator. One on constants just runs; one on traced tensors is recorded by its handler.
+
+    `torch.arange(n)` is taken to be the rows' numbers. That is safe only if the rules make no other range of that
+    length, so a first probe passes `arange_lengths`, to have every length added to it and none taken as row numbers.
+    """
+
+    def __init__(self, shadows: Shadows, n: int, arange_lengths: set[int] | None) -> None:
         super().__init__()
         self.shadows = shadows
         self.n = n
-        self.other_lengths = other_lengths
-        self.may_draw = False
+        self.arange_lengths = arange_lengths
+        self.may_draw = False  # Whether torch's own random generator is allowed.
 
+    @may_read_shapes
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         shadows = self.shadows
         name = func.overloadpacket.__name__
         in_place = bool(args) and writes_first_argument(func)
-        name = name.removesuffix("_") if in_place and not name.startswith("__") else name
+        if in_place and not name.startswith("__"):
+            name = name.removesuffix("_")
         call = Call(name if func.namespace == "aten" else f"{func.namespace}.{name}", shadows, None)
         inputs = list(_tensors([*args, *kwargs.values()]))
 
@@ -96,14 +117,14 @@ class Tracer(DispatchMode):
 
         for tensor in inputs:
             join_selection(call, shadows.selection(tensor))
-        if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
+        if name in _SCALAR_READS:
             if call.selection or any(map(shadows.is_traced, inputs)):
                 raise branching()
-            shadows.concrete(args[0])
+            shadows.concrete(args[0])  # Refuses row numbers.
 
         if not any(map(shadows.is_traced, inputs)) and not (call.selection and name in INDEXERS):
             result = func(*args, **kwargs)
-            self._pass_on_numbering(name, args, inputs, result)
+            self._track_row_numbers(name, args, inputs, result)
         elif name == "nonzero" or (name == "index" and self._only_masks_are_traced(args)):
             result = self._pick_constants(call, func, args)
         else:
@@ -116,6 +137,7 @@ class Tracer(DispatchMode):
         return result
 
     def _record(self, call: Call, func: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
+        """Run the operator's handler, and give a real result whose shadow holds what the handler computed."""
         shadows = self.shadows
         options = {key: value for key, value in kwargs.items() if key != "out"}
         if call.name in INDEXERS and "out" not in kwargs:
@@ -137,27 +159,34 @@ class Tracer(DispatchMode):
         if targets[0].numel() == 0:
             return result
         call.dtype = targets[0].dtype
-        row = OPERATORS.get(call.name)
-        made = row(call, *args, **options) if row else self._move(call, func, args, options)
+        if call.name in OPERATORS:
+            made = OPERATORS[call.name](call, *args, **options)
+        else:
+            made = self._move(call, args, options)
         tests_for_nan = call.name == "ne" and args[0] is args[1]
-        if call.name in (*COMPARISONS, "gt", "ge", "any", "all") and not tests_for_nan:
+        if call.name in _CONDITIONS and not tests_for_nan:
             shadows.condition(made)
-        for target, cells in zip(targets, made if isinstance(made, tuple) else (made,), strict=True):
+        parts = made if isinstance(made, tuple) else (made,)
+        for target, cells in zip(targets, parts, strict=True):
             narrowed = cells.kind == "int" and call.dtype != target.dtype
-            shadows.write(
-                target,
-                cast(cells, target.dtype) if narrowed or cells.kind != kind_of(target.dtype) else cells,
-            )
+            if narrowed or cells.kind != kind_of(target.dtype):
+                cells = cast(cells, target.dtype)
+            shadows.write(target, cells)
         return result
 
-    def _move(self, call: Call, func: Any, args: Any, options: dict[str, Any]) -> Cells:
+    def _move(self, call: Call, args: Any, options: dict[str, Any]) -> Cells:
+        """Run the real operator on handles. Wherever it fills in a zero, the padding value goes."""
+
         def handles(value: Any) -> Any:
             if isinstance(value, list | tuple):
                 return [handles(item) for item in value]
             return torch.from_numpy(call.read(value).handles).double() if isinstance(value, Tensor) else value
 
-        padding = call.read(args[2] if call.name == "constant_pad_nd" and len(args) > 2 else 0)
-        args = args[:2] if call.name == "constant_pad_nd" else args
+        fill = 0
+        if call.name == "constant_pad_nd" and len(args) > 2:
+            fill = args[2]
+            args = args[:2]
+        padding = call.read(fill)
         moved = getattr(torch.ops.aten, call.name)(*handles(args), **options).long().numpy()
         return padding.arranged(np.where(moved == 0, padding.handles, moved))
 
@@ -170,37 +199,49 @@ class Tracer(DispatchMode):
         if call.name == "nonzero":
             result = torch.from_numpy(select_by(call, args[0])).clone()
             shadow = self.shadows.of(result)
-            shadow.numbering, shadow.only_numbers = current_line(), True
+            shadow.row_numbers_line = current_line()
+            shadow.is_row_numbers = True
             return result
         for index in filter(self.shadows.is_traced, args[1]):
             select_by(call, index)
         result = func(args[0], [torch.ones_like(x) if self.shadows.is_traced(x) else x for x in args[1]])
-        self._pass_on_numbering("index", args, list(_tensors(args)), result)
+        self._track_row_numbers("index", args, list(_tensors(args)), result)
         return result
 
-    def _pass_on_numbering(self, name: str, args: Any, inputs: Sequence[Tensor], result: Any) -> None:
+    def _track_row_numbers(self, name: str, args: Any, inputs: Sequence[Tensor], result: Any) -> None:
+        """Mark a constant result that is computed from the rows' numbers, other than by indexing with them."""
         shadows = self.shadows
-        if name == "arange" and self.other_lengths is not None:
-            self.other_lengths.add(len(result))
+        if name == "arange" and self.arange_lengths is not None:
+            self.arange_lengths.add(len(result))
         elif name == "arange" and len(result) == self.n:
             shadow = shadows.of(result)
-            shadow.numbering, shadow.only_numbers = current_line(), result.tolist() == list(range(self.n))
-        indices = {id(x) for x in _tensors(args[1:3] if "put" not in name else args[1])} if name in INDEXERS else ()
+            shadow.row_numbers_line = current_line()
+            shadow.is_row_numbers = result.tolist() == list(range(self.n))
+        indices: set[int] = set()
+        if name in INDEXERS:
+            index_arguments = args[1] if "put" in name else args[1:3]
+            indices = {id(index) for index in _tensors(index_arguments)}
         for tensor in inputs:
             source = shadows.find(tensor)
-            if source and source.numbering and not (source.only_numbers and id(tensor) in indices):
+            if source is None or not source.row_numbers_line:
+                continue
+            only_indexes = source.is_row_numbers and id(tensor) in indices
+            if not only_indexes:
                 for shadow in map(shadows.of, _tensors(result)):
-                    shadow.numbering = source.numbering
-                    shadow.only_numbers = source.only_numbers and name in _KEEP_NUMBERS
+                    shadow.row_numbers_line = source.row_numbers_line
+                    shadow.is_row_numbers = source.is_row_numbers and name in _KEEP_ROW_NUMBERS
 
-    def _watch_rows(self, result: Any) -> Any:
+    def _watch_rows(self, result: _Result) -> _Result:
         """Note the first line that takes rows out of order, since the mixing itself shows only later."""
         tape = self.shadows.tape
-        if not tape.suspect and any(self.shadows.is_traced(x) and not self._in_order(x) for x in _tensors(result)):
-            tape.suspect = current_line()
+        if not tape.reordering_line and any(
+            self.shadows.is_traced(x) and not self._in_order(x) for x in _tensors(result)
+        ):
+            tape.reordering_line = current_line()
         return result
 
     def _in_order(self, tensor: Tensor) -> bool:
+        """Whether some axis runs through the rows in order, or no element belongs to a row."""
         tags = self.shadows.read(tensor).handles % TAGS
         for axis, size in enumerate(tags.shape):
             expected = np.arange(size) * self.n // size + 1

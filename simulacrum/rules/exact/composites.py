@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from simulacrum.rules.exact.mode import ExactMode, means
+from simulacrum.rules.exact.reductions import IntPair
 
 
 def _formula(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a formula, written in plain torch, as the meaning of the calls with these names."""
+
     def register(formula: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(formula)
         def meaning(*args: Any, **kwargs: Any) -> Any:
@@ -45,7 +48,7 @@ _formula("log_softmax")(lambda x, dim, dtype=None, _stacklevel=0: x.to(dtype or 
 
 
 @_formula("logsumexp")
-def _logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     x = x * 1.0
     top = x.amax(dim, True).nan_to_num(0, 0, 0)
     result = (x - top).exp().sum(dim, True).log() + top
@@ -53,17 +56,23 @@ def _logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 
 
 @_formula("aminmax")
-def _aminmax(x: Tensor, *, dim: int, keepdim: bool = False) -> Any:
+def _aminmax(x: Tensor, *, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
     return torch.return_types.aminmax((x.amin(dim, keepdim), x.amax(dim, keepdim)))
 
 
 @_formula("median")
-def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
     """The lower of the two middle values, or NaN, which sorts last, if there is one."""
     values, indices = x.sort(dim)
-    middle, last = ([part.narrow(dim, at, 1) for part in (values, indices)] for at in ((x.shape[dim] - 1) // 2, -1))
-    value, index = (torch.where(last[0] != last[0], *pair) for pair in zip(last, middle, strict=True))
-    return torch.return_types.median((value, index) if keepdim else (value.squeeze(dim), index.squeeze(dim)))
+    middle = (x.shape[dim] - 1) // 2
+    last = values.narrow(dim, -1, 1)
+    has_nan = last != last
+    value = torch.where(has_nan, last, values.narrow(dim, middle, 1))
+    index = torch.where(has_nan, indices.narrow(dim, -1, 1), indices.narrow(dim, middle, 1))
+    if not keepdim:
+        value = value.squeeze(dim)
+        index = index.squeeze(dim)
+    return torch.return_types.median((value, index))
 
 
 @_formula("cosine_similarity")
@@ -79,10 +88,17 @@ def _pairwise_distance(x: Tensor, other: Tensor, p: float = 2.0, eps: float = 1e
 
 @_formula("conv1d")
 def _conv1d(
-    x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, *more: Any, **options: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntPair = 1,
+    padding: IntPair | str = 0,
+    *more: Any,
+    **options: Any,
 ) -> Tensor:
-    stride, padding = (side[0] if isinstance(side, tuple | list) else side for side in (stride, padding))
-    padding = padding if isinstance(padding, str) else (0, padding)
-    return functional.conv2d(
-        x.unsqueeze(-2), weight.unsqueeze(-2), bias, (1, stride), padding, *more, **options
-    ).squeeze(-2)
+    """As a conv2d over a height of 1."""
+    stride = stride[0] if isinstance(stride, tuple | list) else stride
+    if not isinstance(padding, str):
+        padding = (0, padding[0] if isinstance(padding, tuple | list) else padding)
+    result = functional.conv2d(x.unsqueeze(-2), weight.unsqueeze(-2), bias, (1, stride), padding, *more, **options)
+    return result.squeeze(-2)

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from simulacrum import math
 from simulacrum.math import primitives
-from simulacrum.rules.exact.mode import MEANINGS, means
+from simulacrum.rules.exact.mode import means
 from simulacrum.support.torch_internals import assert_on_device
 
+Operand = Tensor | float
 
-def _any_float(*values: Any) -> bool:
+
+def _any_float(*values: object) -> bool:
     return any(x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float) for x in values)
 
 
@@ -21,39 +23,23 @@ def _for_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return lambda x, other: function(x, other) if _any_float(x, other) else NotImplemented
 
 
-def _register_functions() -> None:
-    for name in (
-        "sin",
-        "cos",
-        "tan",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "log2",
-        "log10",
-        "tanh",
-        "sigmoid",
-        "sqrt",
-    ):
-        MEANINGS[name] = getattr(math, name)
-    for name in ("asin", "acos", "atan"):
-        MEANINGS[name] = MEANINGS[f"arc{name[1:]}"] = getattr(math, name)
-    means("atan2", "arctan2")(lambda x, other: math.atan2(x, other))
-    means("hypot")(lambda x, other: math.hypot(x, other))
-    means("reciprocal")(lambda x: math.div(1.0, x))
-    means("rsqrt")(lambda x: math.div(1.0, math.sqrt(x)))
-    means("square")(lambda x: x * x)
-    means("pow")(_for_floats(math.pow))
-    means("minimum")(_for_floats(math.minimum))
-    means("maximum")(_for_floats(math.maximum))
-
-
-_register_functions()
+for _name in ("sin", "cos", "tan", "exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "sigmoid", "sqrt"):
+    means(_name)(getattr(math, _name))
+means("asin", "arcsin")(math.asin)
+means("acos", "arccos")(math.acos)
+means("atan", "arctan")(math.atan)
+means("atan2", "arctan2")(lambda x, other: math.atan2(x, other))
+means("hypot")(lambda x, other: math.hypot(x, other))
+means("reciprocal")(lambda x: math.div(1.0, x))
+means("rsqrt")(lambda x: math.div(1.0, math.sqrt(x)))
+means("square")(lambda x: x * x)
+means("pow")(_for_floats(math.pow))
+means("minimum")(_for_floats(math.minimum))
+means("maximum")(_for_floats(math.maximum))
 
 
 def _dividing(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    def meaning(x: Any, other: Any) -> Any:
+    def meaning(x: Operand, other: Operand) -> Any:
         if _any_float(x, other):
             return function(x, other)
         if isinstance(other, Tensor) and other.is_cuda:  # CUDA would return an arbitrary number.
@@ -63,7 +49,7 @@ def _dividing(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return meaning
 
 
-def _truncated_quotient(x: Any, other: Any) -> Tensor:
+def _truncated_quotient(x: Operand, other: Operand) -> Tensor:
     return math.div(x, other).trunc()
 
 
@@ -73,19 +59,21 @@ means("fmod")(_dividing(math.fmod))
 
 
 @means("div", "divide", "true_divide", "__truediv__")
-def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+def _div(x: Operand, other: Operand, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return math.div(x, other)
-    return (_floor_divide if rounding_mode == "floor" else _dividing(_truncated_quotient))(x, other)
+    if rounding_mode == "floor":
+        return _floor_divide(x, other)
+    return _dividing(_truncated_quotient)(x, other)
 
 
 @means("add")
-def _add(x: Any, other: Any, *, alpha: float = 1) -> Any:
+def _add(x: Operand, other: Operand, *, alpha: float = 1) -> Any:
     return NotImplemented if alpha == 1 else x + other * alpha
 
 
 @means("sub", "subtract")
-def _sub(x: Any, other: Any, *, alpha: float = 1) -> Any:
+def _sub(x: Operand, other: Operand, *, alpha: float = 1) -> Any:
     return NotImplemented if alpha == 1 else x - other * alpha
 
 
@@ -95,7 +83,7 @@ means("lerp")(lambda x, end, weight: x + weight * (end - x))
 
 
 @means("clamp", "clip")
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
+def _clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Any:
     if not _any_float(x, min, max) or (min is None and max is None):
         return NotImplemented
     return math.clamp(x, min, max)
@@ -115,23 +103,25 @@ def _round(x: Tensor, *, decimals: int = 0) -> Any:
     return math.div((x * scale).round(), scale) if decimals > 0 else math.div(x, scale).round() * scale
 
 
-def _cast(x: Tensor, dtype: Any) -> Any:
-    integer = isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex)
-    if integer and dtype != torch.bool and isinstance(x, Tensor) and x.is_floating_point():
+def _cast(x: object, dtype: object) -> Any:
+    """Floats to integers saturate. Every other cast is left to torch."""
+    if not isinstance(dtype, torch.dtype) or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
+        return NotImplemented
+    if isinstance(x, Tensor) and x.is_floating_point():
         return primitives.saturate(x, dtype)
     return NotImplemented
 
 
 @means("to", "type", "type_as", "as_tensor")
-def _to(x: Any, *args: Any, **kwargs: Any) -> Any:
+def _to(x: object, *args: Any, **kwargs: Any) -> Any:
     targets = [target for target in (*args, *kwargs.values()) if not isinstance(target, bool)]
     for target in targets:
         result = _cast(x, target.dtype if isinstance(target, Tensor) else target)
         if result is not NotImplemented:
-            places = [
+            devices = [
                 t.device if isinstance(t, Tensor) else t for t in targets if isinstance(t, Tensor | torch.device | str)
             ]
-            return result.to(places[0]) if places else result
+            return result.to(devices[0]) if devices else result
     return NotImplemented
 
 
@@ -149,7 +139,10 @@ means("copy")(lambda x, source, non_blocking=False: _cast(source, x.dtype))
 
 @contextmanager
 def writes_in_order(x: Tensor) -> Iterator[None]:
-    """With several threads, the CPU lets any of the writes to one element win. On CUDA the cure needs a sync."""
+    """Make the last of several writes to one element win, where the CPU's threads would let any of them.
+
+    CUDA is left alone, because its deterministic mode waits for the host.
+    """
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(before or int(x.is_cpu))
     try:
@@ -159,7 +152,7 @@ def writes_in_order(x: Tensor) -> Iterator[None]:
 
 
 @means("__setitem__")
-def _set_item(x: Tensor, index: Any, value: Any) -> Any:
+def _set_item(x: Tensor, index: Any, value: object) -> Any:
     if not isinstance(value, Tensor):
         return NotImplemented
     cast = _cast(value, x.dtype)
@@ -169,7 +162,7 @@ def _set_item(x: Tensor, index: Any, value: Any) -> Any:
 
 
 @means("index_put_")
-def _index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+def _index_put(x: Tensor, indices: tuple[Tensor, ...], values: Tensor, accumulate: bool = False) -> Tensor:
     with writes_in_order(x):
         return x.index_put_(indices, values, accumulate)
 

@@ -2,13 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# A meaning returns NotImplemented where the stock call is exact already, as it is for most integer work.
+from simulacrum.math.marks import marks
+
+_Meaning = TypeVar("_Meaning", bound=Callable[..., Any])
+
+# By the torch function's name. A meaning takes that function's arguments. It returns NotImplemented to leave the call
+# to stock torch, which is exact already for most integer work.
 MEANINGS: dict[str, Callable[..., Any]] = {}
 _REFLECTED = {
     "__rdiv__": "div",
@@ -25,11 +30,14 @@ _IN_PLACE = {
     "__imod__": "remainder",
     "__ipow__": "pow",
 }
+# Torch has several names for some parameters. A meaning uses the one on the right.
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "exponent": "other", "ord": "p"}
 _INEXACT = (torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
 
 
 class ExactMode(TorchFunctionMode):
+    """While it is active, a torch call that has an entry in `MEANINGS` runs that entry instead."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -48,12 +56,17 @@ class ExactMode(TorchFunctionMode):
         out = options.pop("out", None)
         if options.pop("inplace", False) or in_place:
             out = operands[0]
+        # As the decorator `may_read_shapes` does, but without another call for each of the rules' operations.
+        before = marks.may_read_shapes
+        marks.may_read_shapes = True
         try:
             result = meaning(*operands, **options)
         except TypeError:
             if _accepts(meaning, operands, options):
                 raise
             result = NotImplemented  # Let torch word the error, or run the overload that we do not cover.
+        finally:
+            marks.may_read_shapes = before
         if result is NotImplemented:
             return func(*args, **kwargs)
         if out is None:
@@ -71,8 +84,10 @@ def _accepts(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     return True
 
 
-def means(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(meaning: Callable[..., Any]) -> Callable[..., Any]:
+def means(*names: str) -> Callable[[_Meaning], _Meaning]:
+    """Register a function as the meaning of the torch calls with these names."""
+
+    def register(meaning: _Meaning) -> _Meaning:
         MEANINGS.update(dict.fromkeys(names, meaning))
         return meaning
 

@@ -15,6 +15,7 @@ from simulacrum.math import primitives
 from simulacrum.rules.exact.mode import MEANINGS, means
 
 Dims = int | Sequence[int] | None
+IntPair = int | tuple[int, ...] | list[int]  # For the height and the width, or one number for both.
 
 
 def flatten_dims(x: Tensor, dim: Dims, keepdim: bool) -> tuple[Tensor, list[int]]:
@@ -27,12 +28,15 @@ def flatten_dims(x: Tensor, dim: Dims, keepdim: bool) -> tuple[Tensor, list[int]
     reduced = sorted(axis % x.dim() for axis in chosen)
     kept = [axis for axis in range(x.dim()) if axis not in reduced]
     terms = python_math.prod(x.shape[axis] for axis in reduced)
-    shape = [x.shape[axis] if axis in kept else 1 for axis in (range(x.dim()) if keepdim else kept)]
+    if keepdim:
+        shape = [x.shape[axis] if axis in kept else 1 for axis in range(x.dim())]
+    else:
+        shape = [x.shape[axis] for axis in kept]
     return x.permute(kept + reduced).reshape(*(x.shape[axis] for axis in kept), terms), shape
 
 
 def _reduction(fold: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
-    def meaning(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    def meaning(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
         if not (dtype or x.dtype).is_floating_point or x.numel() == 0:
             return NotImplemented
         terms, shape = flatten_dims(x.to(dtype or x.dtype), dim, keepdim)
@@ -49,7 +53,9 @@ means("prod")(_reduction(lambda terms: primitives.scan(terms, True)[..., -1]))
 
 
 def _extreme(largest: bool) -> Callable[..., Any]:
-    def meaning(x: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+    def meaning(
+        x: Tensor, dim: Tensor | int | None = None, keepdim: bool = False, *, other: Tensor | None = None
+    ) -> Any:
         if isinstance(dim, Tensor) or other is not None:
             return MEANINGS["maximum" if largest else "minimum"](x, dim if other is None else other)
         values = (_amax if largest else _amin)(x, dim, keepdim)
@@ -67,7 +73,7 @@ means("min")(_extreme(largest=False))
 
 
 @means("cumsum")
-def _cumsum(x: Tensor, dim: int, *, dtype: Any = None) -> Any:
+def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
     return math.cumsum(x.to(dtype or x.dtype), dim) if (dtype or x.dtype).is_floating_point else NotImplemented
 
 
@@ -89,16 +95,21 @@ def _var(
 ) -> Any:
     if isinstance(dim, bool):
         return _var(x, None, dim)
-    spread = x - _mean(x, dim, True)
-    total = _sum(spread * spread, dim, keepdim)
-    return math.div(total, x.numel() // total.numel() - (unbiased if correction is None else correction))
+    deviations = x - _mean(x, dim, True)
+    total = _sum(deviations * deviations, dim, keepdim)
+    if correction is None:
+        correction = int(unbiased)
+    count = x.numel() // total.numel()
+    return math.div(total, count - correction)
 
 
 means("std")(lambda *args, **kwargs: math.sqrt(_var(*args, **kwargs)))
 
 
 @means("linalg_vector_norm")
-def _vector_norm(x: Tensor, p: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _vector_norm(
+    x: Tensor, p: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Any:
     if not x.is_floating_point() or p == "nuc":
         return NotImplemented
     x = x.to(dtype or x.dtype)
@@ -115,8 +126,15 @@ means("norm")(_vector_norm)
 
 
 @means("linalg_norm")
-def _linalg_norm(x: Tensor, p: Any = None, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    axes = x.dim() if dim is None else 1 if isinstance(dim, int) else len(dim)
+def _linalg_norm(
+    x: Tensor, p: Any = None, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Any:
+    if dim is None:
+        axes = x.dim()
+    elif isinstance(dim, int):
+        axes = 1
+    else:
+        axes = len(dim)
     of_matrix = axes == 2 and p not in (None, "fro")
     return NotImplemented if of_matrix else _vector_norm(x, p, dim, keepdim, dtype)
 
@@ -132,7 +150,7 @@ def _cdist(x: Tensor, other: Tensor, p: float = 2.0, compute_mode: str = "") -> 
 
 
 @means("softmax")
-def _softmax(x: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Any:
+def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Any:
     x = x.to(dtype or x.dtype)
     weights = math.exp(x - _amax(x, dim, True))
     return math.div(weights, _sum(weights, dim, True))
@@ -172,24 +190,32 @@ def _cross(x: Tensor, other: Tensor, dim: int | None = None) -> Any:
     return x.roll(-1, dim) * other.roll(1, dim) - x.roll(1, dim) * other.roll(-1, dim)
 
 
+def _without_ellipses(equation: str, tensors: Sequence[Tensor]) -> tuple[list[str], str]:
+    """The axes of each input and of the result, with every "..." spelled out in letters that are not in use."""
+    left, result = equation.replace(" ", "").split("->")
+    inputs = left.split(",")
+    if "..." not in left:
+        return inputs, result
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    spelled = []
+    longest = 0
+    for axes, tensor in zip(inputs, tensors, strict=True):
+        count = tensor.dim() - len(axes.replace("...", "")) if "..." in axes else 0
+        # Reversed, so that ellipses of different lengths line up at their ends, as in broadcasting.
+        spelled.append(axes.replace("...", spare[:count][::-1]))
+        longest = max(longest, count)
+    return spelled, result.replace("...", spare[:longest][::-1])
+
+
 @means("einsum")
-def _einsum(equation: Any, *operands: Any) -> Any:
+def _einsum(equation: object, *operands: Any) -> Any:
     if not isinstance(equation, str) or "->" not in equation:
         return NotImplemented
     tensors = operands if isinstance(operands[0], Tensor) else operands[0]
-    inputs, result = equation.replace(" ", "").split("->")
-    if "..." in inputs:  # Spelled out with letters that the equation does not use.
-        spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-        counts = [
-            x.dim() - len(axes) + 3 if "..." in axes else 0 for axes, x in zip(inputs.split(","), tensors, strict=True)
-        ]
-        spelled = (
-            axes.replace("...", spare[:count][::-1]) for axes, count in zip(inputs.split(","), counts, strict=True)
-        )
-        inputs, result = ",".join(spelled), result.replace("...", spare[: max(counts)][::-1])
-    letters = "".join(dict.fromkeys(result + inputs.replace(",", "")))
+    inputs, result = _without_ellipses(equation, tensors)
+    letters = "".join(dict.fromkeys(result + "".join(inputs)))
     product = None
-    for axes, tensor in zip(inputs.split(","), tensors, strict=True):
+    for axes, tensor in zip(inputs, tensors, strict=True):
         ordered = torch.einsum(f"{axes}->{''.join(c for c in letters if c in axes)}", tensor)
         aligned = ordered[tuple(slice(None) if c in axes else None for c in letters)]
         product = aligned if product is None else product * aligned
@@ -198,7 +224,7 @@ def _einsum(equation: Any, *operands: Any) -> Any:
 
 
 @means("sort")
-def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Any:
     return torch.sort(x, dim=dim, descending=descending, stable=True)
 
 
@@ -212,22 +238,29 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
-def _pair(value: Any) -> tuple[int, int]:
+def _pair(value: IntPair) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
-def _windows(x: Tensor, size: Any, stride: Any, padding: Any, fill: float) -> list[Tensor]:
+def _windows(x: Tensor, size: IntPair, stride: IntPair, padding: IntPair, fill: float) -> list[Tensor]:
     """For each place in a window, in row-major order, what every window has there."""
-    (height, width), (down, across), (above, beside) = _pair(size), _pair(stride), _pair(padding)
-    windows = (
-        functional.pad(x, (beside, beside, above, above), value=fill).unfold(-2, height, down).unfold(-2, width, across)
-    )
+    height, width = _pair(size)
+    stride_y, stride_x = _pair(stride)
+    pad_y, pad_x = _pair(padding)
+    padded = functional.pad(x, (pad_x, pad_x, pad_y, pad_y), value=fill)
+    windows = padded.unfold(-2, height, stride_y).unfold(-2, width, stride_x)
     return [windows[..., row, column] for row in range(height) for column in range(width)]
 
 
 @means("conv2d")
 def _conv2d(
-    x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntPair = 1,
+    padding: Any = 0,
+    dilation: IntPair = 1,
+    groups: int = 1,
 ) -> Any:
     if padding == "same" and all(size % 2 for size in weight.shape[2:]):
         padding = [size // 2 for size in weight.shape[2:]]
@@ -242,7 +275,10 @@ def _conv2d(
 
 
 @means("max_pool2d")
-def _max_pool2d(x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *more: Any, **options: Any) -> Any:
+def _max_pool2d(
+    x: Tensor, kernel_size: IntPair, stride: IntPair | None = None, padding: IntPair = 0, *more: Any, **options: Any
+) -> Any:
+    # Only the defaults of the later options are covered: a dilation of 1, and False for the flags.
     if any(option not in (False, 1) or option is True for option in (*more, *options.values())):
         return NotImplemented
     lowest = -python_math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
