@@ -115,7 +115,8 @@ class BucketBrigadeReference(ReferenceEnv):
 
         if self.two_phase and state.phase == 0:
             self.state = replace(state, round1=tuple(signal for _, _, signal in actions), phase=1, t=state.t + 1)
-            rewards, terminated = np.zeros(self.num_agents, np.float32), False
+            rewards = np.zeros(self.num_agents, np.float32)
+            terminated = False
         else:
             self.state, rewards, terminated = self.play_night(state, actions)
 
@@ -164,7 +165,8 @@ class BucketBrigadeReference(ReferenceEnv):
         return min(abs(a - b), self.num_houses - abs(a - b))
 
     def fight(self, state: BucketBrigadeState, workers: Sequence[int]) -> tuple[list[int], list[np.float32]]:
-        houses, progress = list(state.houses), list(state.progress)
+        houses = list(state.houses)
+        progress = list(state.progress)
         for h in range(self.num_houses):
             if houses[h] != BURNING:
                 continue
@@ -223,9 +225,11 @@ class BucketBrigadeReference(ReferenceEnv):
 
         for h in range(self.num_houses):
             if h % self.num_agents == i:
-                save, ruin = params.reward_own_house_survives[i], params.penalty_own_house_burns[i]
+                save = params.reward_own_house_survives[i]
+                ruin = params.penalty_own_house_burns[i]
             else:
-                save, ruin = params.reward_other_house_survives[i], params.penalty_other_house_burns[i]
+                save = params.reward_other_house_survives[i]
+                ruin = params.penalty_other_house_burns[i]
             if old[h] == BURNING and new[h] == SAFE:
                 r = r + f32(save)
             if new[h] == RUINED:

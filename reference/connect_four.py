@@ -88,7 +88,8 @@ class ConnectFourReference(ReferenceEnv):
     def action_context(self, state: ConnectFourState, action: int) -> list[int]:
         """The context row of a legal action. Its first two columns are the metadata."""
         seat = self.player_to_move(state)
-        own, other = discs(state.board, seat), discs(state.board, 1 - seat)
+        own = discs(state.board, seat)
+        other = discs(state.board, 1 - seat)
         row = landing_row(state.board, action)
 
         wins = connects(own | {(row, action)})

@@ -13,7 +13,7 @@ CALL = 1
 RAISE = 2
 
 BETS = (2, 4)
-MOST_RAISES = 2
+MAX_RAISES = 2
 PUBLIC = 2  # its place in `cards`, after the two seats
 
 
@@ -60,7 +60,8 @@ class LeducReference(ReferenceEnv):
 
     def step(self, action: int) -> Outcome:
         state = replace(self.state, t=self.state.t + 1)
-        mover, opponent = state.to_move, 1 - state.to_move
+        mover = state.to_move
+        opponent = 1 - state.to_move
 
         if action == FOLD:
             return self.finish(state, loser=mover)
@@ -99,7 +100,7 @@ class LeducReference(ReferenceEnv):
         return state.to_move
 
     def legal_mask(self, state: LeducState) -> NDArray[np.bool_]:
-        return np.array([state.raises > 0, True, state.raises < MOST_RAISES])
+        return np.array([state.raises > 0, True, state.raises < MAX_RAISES])
 
     def observe(self, state: LeducState) -> NDArray[np.float32]:
         obs = np.zeros(24, np.float32)

@@ -44,7 +44,8 @@ class MountainCarReference(ReferenceEnv):
         return self.state
 
     def step(self, action: int) -> tuple[MountainCarState, np.float32, bool, dict[str, Any]]:
-        position, velocity = self.state.position, self.state.velocity
+        position = self.state.position
+        velocity = self.state.velocity
         a = DIRECTIONS[action]
 
         acceleration = (a * self.force) - (math.cos(np.float32(3) * position) * self.gravity)

@@ -45,7 +45,8 @@ class PendulumReference(ReferenceEnv):
         return self.state
 
     def step(self, action: NDArray[np.float32]) -> tuple[PendulumState, np.float32, bool, dict[str, Any]]:
-        theta, theta_dot = self.state.theta, self.state.theta_dot
+        theta = self.state.theta
+        theta_dot = self.state.theta_dot
         a = action[0]
 
         angle = theta - (np.rint(theta * np.float32(1 / (2 * pi))) * np.float32(2 * pi))

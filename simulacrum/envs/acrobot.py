@@ -25,7 +25,8 @@ class Acrobot(BatchedEnv):
         super().__init__(n, **base)
         self.gravity = real_number(gravity, "gravity")
         high = np.array([1, 1, 1, 1, *MAX_SPEEDS], np.float32)
-        self.action_space, self.observation_space = spaces.Discrete(3), spaces.Box(-high, high)
+        self.action_space = spaces.Discrete(3)
+        self.observation_space = spaces.Box(-high, high)
         self.max_speeds = torch.tensor(MAX_SPEEDS, dtype=torch.float32, device=self.device)
         self.angles, self.speeds = self.t.new_zeros((2, n, 2), dtype=torch.float32)
 
@@ -34,10 +35,11 @@ class Acrobot(BatchedEnv):
         self.angles = torch.where(mask[:, None], start[:, :2], self.angles)
         self.speeds = torch.where(mask[:, None], start[:, 2:], self.speeds)
 
-    def _slope(self, y: Tensor, torque: Tensor) -> Tensor:
+    def _derivative(self, y: Tensor, torque: Tensor) -> Tensor:
         a1, a2, w1, w2 = y.unbind(-1)
         sin2, cos2 = a2.sin(), a2.cos()
-        d1, d2 = cos2 + 3.5, 0.5 * cos2 + 1.25
+        d1 = cos2 + 3.5
+        d2 = 0.5 * cos2 + 1.25
         phi2 = 0.5 * self.gravity * (a1 + a2).sin()
         phi1 = 1.5 * self.gravity * a1.sin() - (0.5 * w2 + w1) * (w2 * sin2) + phi2
         ratio = d2 / d1
@@ -45,13 +47,16 @@ class Acrobot(BatchedEnv):
         return torch.stack([w1, w2, -((d2 * acc2 + phi1) / d1), acc2], -1)
 
     def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        y, torque = torch.cat([self.angles, self.speeds], -1), (actions - 1).float()
-        k1 = self._slope(y, torque)
-        k2 = self._slope(y + DT / 2 * k1, torque)
-        k3 = self._slope(y + DT / 2 * k2, torque)
-        k4 = self._slope(y + DT * k3, torque)
+        """One step of fourth-order Runge-Kutta."""
+        y = torch.cat([self.angles, self.speeds], -1)
+        torque = (actions - 1).float()
+        k1 = self._derivative(y, torque)
+        k2 = self._derivative(y + DT / 2 * k1, torque)
+        k3 = self._derivative(y + DT / 2 * k2, torque)
+        k4 = self._derivative(y + DT * k3, torque)
         y = y + DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
-        self.angles, self.speeds = wrapped(y[:, :2]), y[:, 2:].clamp(-self.max_speeds, self.max_speeds)
+        self.angles = wrapped(y[:, :2])
+        self.speeds = y[:, 2:].clamp(-self.max_speeds, self.max_speeds)
 
         a1, a2 = self.angles.unbind(-1)
         high_enough = -a1.cos() - (a1 + a2).cos() > 1

@@ -40,7 +40,8 @@ class Cartpole(BatchedEnv):
         self.force = real_number(force, "force")
         self.dt = real_number(dt, "dt")
         high = np.array([2 * X_LIMIT, np.inf, 2 * THETA_LIMIT, np.inf], np.float32)
-        self.action_space, self.observation_space = spaces.Discrete(2), spaces.Box(-high, high)
+        self.action_space = spaces.Discrete(2)
+        self.observation_space = spaces.Box(-high, high)
         self.x, self.x_dot, self.theta, self.theta_dot = self.t.new_zeros((4, n), dtype=torch.float32)
 
     def _reset_instances(self, mask: Tensor) -> None:
@@ -48,22 +49,27 @@ class Cartpole(BatchedEnv):
             setattr(self, name, torch.where(mask, (rng.draw_uniform32_torch(self.keys, 0, 0, k) - 0.5) * 0.1, old))
 
     def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        moment, mass = self.pole_mass * self.half_length, self.total_mass
+        moment = self.pole_mass * self.half_length
+        mass = self.total_mass
         force = torch.where(actions == 1, torch.full_like(self.x, self.force), -self.force)
         sin, cos = self.theta.sin(), self.theta.cos()
         push = (force + moment * self.theta_dot**2 * sin) * (1 / mass)
         theta_acc = (self.gravity * sin - cos * push) / (self.half_length * 4 / 3 - moment / mass * cos**2)
         x_acc = push - moment / mass * theta_acc * cos
 
-        self.x, self.x_dot = self.x + self.dt * self.x_dot, self.x_dot + self.dt * x_acc
-        self.theta, self.theta_dot = self.theta + self.dt * self.theta_dot, self.theta_dot + self.dt * theta_acc
+        self.x = self.x + self.dt * self.x_dot
+        self.x_dot = self.x_dot + self.dt * x_acc
+        self.theta = self.theta + self.dt * self.theta_dot
+        self.theta_dot = self.theta_dot + self.dt * theta_acc
         return torch.ones_like(self.x), (self.x.abs() > X_LIMIT) | (self.theta.abs() > THETA_LIMIT)
 
     def observe(self) -> Tensor:
         return torch.stack([self.x, self.x_dot, self.theta, self.theta_dot], -1)
 
     def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
-        x, theta, length = state["x"], state["theta"], 2 * self.half_length
+        x = state["x"]
+        theta = state["theta"]
+        length = 2 * self.half_length
         canvas.window(-X_LIMIT - 0.3, -0.5, X_LIMIT + 0.3, length + 0.6)
         canvas.line([(-X_LIMIT, -0.15), (X_LIMIT, -0.15)], 0.06, FAINT)
         canvas.box((x - 0.3, -0.12), (x + 0.3, 0.12), BLUE)

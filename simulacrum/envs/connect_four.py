@@ -23,7 +23,7 @@ def connects(discs: Tensor) -> Tensor:
 
     def span(size: int, step: int, k: int) -> slice:
         """Where the kth cell of a line may lie along one axis."""
-        start = k * step + (LINE - 1) * (step < 0)
+        start = k * step + (LINE - 1 if step < 0 else 0)
         return slice(start, start + size - (LINE - 1) * abs(step))
 
     lines = [
@@ -37,7 +37,8 @@ def _completing(discs: Tensor) -> Tensor:
     """The cells that would give discs a line, both as bits, eight to a row. It tries every move at once."""
     cells = torch.zeros_like(discs)
     for step in (8 * dr + dc for dr, dc in DIRECTIONS):
-        before, after = ([shift(discs, k * step) for k in (1, 2, 3)] for shift in (operator.lshift, operator.rshift))
+        before = [discs << k * step for k in (1, 2, 3)]
+        after = [discs >> k * step for k in (1, 2, 3)]
         for near, far in ((before, after), (after, before)):
             cells |= near[0] & near[1] & (near[2] | far[0])
     return cells
@@ -57,8 +58,9 @@ class ConnectFour(BatchedEnv):
         self.board = self.board.masked_fill(mask[:, None, None], 0)
 
     def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        empty, disc = self.board == 0, self._disc()
-        # A running count would say the same, but in wider numbers.
+        empty = self.board == 0
+        disc = self._disc()
+        # A cumsum of the empty cells would find the same cell, but a kernel does bools more cheaply than integers.
         full_below = [torch.ones_like(empty[:, 0])]
         for row in range(ROWS - 1):
             full_below.append(full_below[-1] & ~empty[:, row])
@@ -90,8 +92,11 @@ class ConnectFour(BatchedEnv):
     def action_context(self, obs: Tensor) -> Tensor:
         discs = (obs != 0).movedim(3, 0).to(torch.int8)
         rows = (discs << self.columns.to(torch.int8)).sum(3)
-        row, (own, other) = discs.sum((0, 2)), _completing((rows << 8 * self.columns[:ROWS]).sum(2))[..., None]
-        landing, seat = 8 * row + self.columns, (row.sum(1, keepdim=True) & 1).expand_as(row)
+        row = discs.sum((0, 2))  # Where a disc would land in each column.
+        bitboards = (rows << 8 * self.columns[:ROWS]).sum(2)
+        own, other = _completing(bitboards)[..., None]
+        landing = 8 * row + self.columns
+        seat = (row.sum(1, keepdim=True) & 1).expand_as(row)
         gives_win = (other >> landing + 8) & (row < ROWS - 1)
         return torch.stack([x.int() for x in (seat, row, (own >> landing) & 1, (other >> landing) & 1, gives_win)], -1)
 

@@ -59,11 +59,12 @@ class Forager(BatchedEnv):
         self.see_berries = flag(see_berries, "see_berries")
 
         self.action_space = spaces.Discrete(len(MOVES))
-        seen = self.num_berries * self.see_berries
-        low, high = np.array(
-            [[0, 0, -math.inf, 0, 0] + [-1, -1, 0, 0] * seen, [1, 1, math.inf, 1, 1] + [1] * 4 * seen], np.float32
-        )
-        self.observation_space = spaces.Box(low, high)
+        low = [0, 0, -math.inf, 0, 0]
+        high = [1, 1, math.inf, 1, 1]
+        if self.see_berries:
+            low += [-1, -1, 0, 0] * self.num_berries
+            high += [1, 1, 1, 1] * self.num_berries
+        self.observation_space = spaces.Box(np.array(low, np.float32), np.array(high, np.float32))
 
         self.moves = torch.tensor(MOVES, device=self.device)
         self.gain_of_kind = torch.tensor(self.gains, dtype=torch.float64, device=self.device)
@@ -117,8 +118,9 @@ class Forager(BatchedEnv):
 
     def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
         canvas.window(-0.6, -0.6, self.grid - 0.4, self.grid - 0.4)
-        for x, y in np.ndindex((self.grid, self.grid) if self.grid <= 32 else (0, 0)):
-            canvas.box((x - 0.46, y - 0.46), (x + 0.46, y + 0.46), FAINT)
+        if self.grid <= 32:
+            for x, y in np.ndindex(self.grid, self.grid):
+                canvas.box((x - 0.46, y - 0.46), (x + 0.46, y + 0.46), FAINT)
         size = max(1, self.grid / 32)
         canvas.disc(state["pos"], 0.42 * size, INK)
         for place, kind in zip(state["berries"][state["alive"]], state["kinds"][state["alive"]], strict=True):
@@ -147,9 +149,9 @@ class Forager(BatchedEnv):
     @invariant("energy_bounded_above")
     def _energy_bounded_above(self) -> Tensor:
         t = self.t.double()
-        most = abs(self.start_energy) + self.num_berries * max(*self.gains, 0) + t * max(-self.step_cost, 0)
-        rounding = most * t * 2.0**-22  # Two float32 roundings a step.
-        return self.energy <= most + min(2 * self.start_energy, 0) + rounding
+        max_energy = abs(self.start_energy) + self.num_berries * max(*self.gains, 0) + t * max(-self.step_cost, 0)
+        rounding = max_energy * t * 2.0**-22  # Two float32 roundings a step.
+        return self.energy <= max_energy + min(2 * self.start_energy, 0) + rounding
 
     @invariant("fresh_episode")
     def _fresh_episode(self) -> Tensor:

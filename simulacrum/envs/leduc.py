@@ -13,7 +13,7 @@ from simulacrum.rules.batched import BatchedEnv, invariant
 from simulacrum.rules.canvas import BACKGROUND, BLUE, FAINT, INK, YELLOW, Canvas
 
 FOLD, CALL, RAISE = range(3)
-MOST_RAISES = 2
+MAX_RAISES = 2
 FIELDS = ("cards", "round", "raises", "moves", "chips", "history", "to_move")
 
 
@@ -25,8 +25,10 @@ def _read(obs: Tensor) -> tuple[Tensor, ...]:
     """The seat, its rank, the public rank or -1, the round, the opponent's stake, and this round's raises."""
     bits = obs.long()
     public = bits[:, 5] + 2 * bits[:, 6] + 3 * bits[:, 7] - 1
-    first, second = bits[:, 9:16:2].sum(1), bits[:, 17::2].sum(1)
-    stake, raises = 1 + 2 * first + 4 * second, torch.where(public < 0, first, second)
+    first_raises = bits[:, 9:16:2].sum(1)
+    second_raises = bits[:, 17::2].sum(1)
+    stake = 1 + 2 * first_raises + 4 * second_raises
+    raises = torch.where(public < 0, first_raises, second_raises)
     return bits[:, 1], bits[:, 3] + 2 * bits[:, 4], public, (public >= 0).long(), stake, raises
 
 
@@ -39,20 +41,26 @@ class Leduc(BatchedEnv):
     def __init__(self, n: int, **base: Any) -> None:
         super().__init__(n, **base)
         self.numbers = torch.arange(8, device=self.device)
-        self.cards, self.chips, self.history = (self.t.new_zeros((n, *shape)) for shape in ((3,), (2,), (2, 4)))
-        self.round, self.raises, self.moves, self.to_move = (self.t.new_zeros(n) for _ in range(4))
+        self.cards = self.t.new_zeros((n, 3))
+        self.chips = self.t.new_zeros((n, 2))
+        self.history = self.t.new_zeros((n, 2, 4))
+        self.round = self.t.new_zeros(n)
+        self.raises = self.t.new_zeros(n)
+        self.moves = self.t.new_zeros(n)
+        self.to_move = self.t.new_zeros(n)
 
     def _reset_instances(self, mask: Tensor) -> None:
         first, second, public = (rng.draw_randint_torch(self.keys, 0, k, 6 - k) for k in range(3))
         second = second + (second >= first)
         for dealt in (torch.minimum(first, second), torch.maximum(first, second)):
             public = public + (public >= dealt)
-        fresh: dict[str, Any] = {"cards": torch.stack([first, second, public], 1), "chips": 1}
+        fresh: dict[str, Tensor | int] = {"cards": torch.stack([first, second, public], 1), "chips": 1}
         for name, old in self.state_tensors().items():
             setattr(self, name, torch.where(mask.view(-1, *[1] * (old.dim() - 1)), fresh.get(name, 0), old))
 
     def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        folds, raising = actions == FOLD, actions == RAISE
+        folds = actions == FOLD
+        raising = actions == RAISE
         mover = self.to_move[:, None] == self.numbers[:2]
         slot = ((4 * self.round + self.moves)[:, None] == self.numbers) & ~folds[:, None]
         self.history = torch.where(slot.view(-1, 2, 4), actions[:, None, None], self.history)
@@ -80,7 +88,7 @@ class Leduc(BatchedEnv):
 
     def legal_mask(self) -> Tensor:
         return torch.stack(
-            [self.raises > 0, torch.ones_like(self.raises, dtype=torch.bool), self.raises < MOST_RAISES], 1
+            [self.raises > 0, torch.ones_like(self.raises, dtype=torch.bool), self.raises < MAX_RAISES], 1
         )
 
     def player_to_move(self) -> Tensor:
@@ -102,11 +110,13 @@ class Leduc(BatchedEnv):
         return ("fold", "call", "raise")[action]
 
     def scripted_policies(self) -> dict[str, Callable[[Tensor], Tensor]]:
-        def wishing(wish: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def or_call(prefer: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+            """A player who calls whenever the action that it prefers is illegal."""
+
             def play(obs: Tensor) -> Tensor:
                 _, own, public, _, _, raises = _read(obs)
-                action = wish(own, public)
-                return torch.where(torch.where(action == FOLD, raises == 0, raises >= MOST_RAISES), CALL, action)
+                action = prefer(own, public)
+                return torch.where(torch.where(action == FOLD, raises == 0, raises >= MAX_RAISES), CALL, action)
 
             return play
 
@@ -114,9 +124,9 @@ class Leduc(BatchedEnv):
             return torch.where(public < 0, own, torch.where(own == public, RAISE, torch.where(own == 2, CALL, FOLD)))
 
         def always(action: int) -> Callable[[Tensor], Tensor]:
-            return wishing(lambda own, public: torch.full_like(own, action))
+            return or_call(lambda own, public: torch.full_like(own, action))
 
-        return {"caller": always(CALL), "raiser": always(RAISE), "value": wishing(value)}
+        return {"caller": always(CALL), "raiser": always(RAISE), "value": or_call(value)}
 
     def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
         canvas.window(-2.2, -1.3, 2.2, 1.3)
@@ -144,7 +154,7 @@ class Leduc(BatchedEnv):
     def _counters_valid(self) -> Tensor:
         return (
             (self.raises >= 0)
-            & (self.raises <= MOST_RAISES)
+            & (self.raises <= MAX_RAISES)
             & (self.raises <= self.moves)
             & (self.moves <= self.raises + 1)
         )

@@ -27,7 +27,8 @@ class MountainCar(BatchedEnv):
         self.gravity = real_number(gravity, "gravity")
         self.goal_velocity = real_number(goal_velocity, "goal_velocity")
         low, high = np.array([[LEFT_WALL, -MAX_SPEED], [RIGHT_END, MAX_SPEED]], np.float32)
-        self.action_space, self.observation_space = spaces.Discrete(3), spaces.Box(low, high)
+        self.action_space = spaces.Discrete(3)
+        self.observation_space = spaces.Box(low, high)
         self.position, self.velocity = self.t.new_zeros((2, n), dtype=torch.float32)
 
     def _reset_instances(self, mask: Tensor) -> None:

@@ -32,11 +32,13 @@ class Pendulum(BatchedEnv):
         self.pull = 3 * real_number(gravity, "gravity") / (2 * length)
         self.leverage = 3 / (positive_number(mass, "mass") * length * length)
         high = np.array([1, 1, MAX_SPEED], np.float32)
-        self.action_space, self.observation_space = spaces.Box(-MAX_TORQUE, MAX_TORQUE, (1,)), spaces.Box(-high, high)
+        self.action_space = spaces.Box(-MAX_TORQUE, MAX_TORQUE, (1,))
+        self.observation_space = spaces.Box(-high, high)
         self.theta, self.theta_dot = self.t.new_zeros((2, n), dtype=torch.float32)
 
     def _reset_instances(self, mask: Tensor) -> None:
-        place, speed = (rng.draw_uniform32_torch(self.keys, 0, 0, k) * 2 - 1 for k in range(2))
+        place = rng.draw_uniform32_torch(self.keys, 0, 0, index=0) * 2 - 1
+        speed = rng.draw_uniform32_torch(self.keys, 0, 0, index=1) * 2 - 1
         self.theta = torch.where(mask, place * math.pi, self.theta)
         self.theta_dot = torch.where(mask, speed, self.theta_dot)
 

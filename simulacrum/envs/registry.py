@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 
@@ -70,7 +71,7 @@ def entry_of(rules: type) -> BuiltInGame | None:
     return next((e for e in GAMES.values() if e.rules == f"{rules.__module__}:{rules.__qualname__}"), None)
 
 
-def import_file(path: Path) -> Any:
+def import_file(path: Path) -> ModuleType:
     """Runs the file's current text, with its folder on the path so that it can import its neighbours."""
     path = path.expanduser().resolve()
     if not path.is_file():

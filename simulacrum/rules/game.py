@@ -39,7 +39,7 @@ class Game(Interface):
     def build(self, n: int, device: torch.device = CPU) -> BatchedEnv:
         """New rules for `n` instances, with their own copy of the parameters."""
         with running_rules(device):
-            params = {name: _own_copy(value, device) for name, value in self.params.items()}
+            params: dict[str, Any] = {name: _own_copy(value, device) for name, value in self.params.items()}
             rules = self.rules(n, device=device, **params)
         if not hasattr(rules, "seeds"):
             raise TypeError(f"{self.name}.__init__ must call super().__init__(n, **kwargs)")

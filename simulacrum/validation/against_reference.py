@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,40 +17,52 @@ from simulacrum.rules.runner import optional_hook
 from simulacrum.support.tensors import Difference, first_difference
 from simulacrum.validation.scenarios import Scenario
 
-_BOOKKEEPING = ("seeds", "episodes")
+# The reference's method for each entry of the situation.
+_SITUATION_METHODS = {"legal_mask": "legal_mask", "player": "player_to_move"}
 
 
-def find_reference(rules: type, given: Any) -> type[ReferenceEnv] | None:
+def find_reference(rules: type, given: type[ReferenceEnv] | str | None) -> type[ReferenceEnv] | None:
     """The one given, a built-in game's own, or the only one in the rules' file or in a reference.py beside it."""
-    entry = registry.entry_of(rules)
-    if given is not None or entry:
-        found = registry.load(given) if isinstance(given, str) else given or registry.load(entry.reference)  # type: ignore[union-attr]
+    if given is not None:
+        found = registry.load(given) if isinstance(given, str) else given
         if not (isinstance(found, type) and issubclass(found, ReferenceEnv)):
             raise TypeError(f"a reference must be a ReferenceEnv subclass or 'file.py:Class', got {given!r}")
         return found
+    built_in = registry.entry_of(rules)
+    if built_in is not None:
+        return registry.load(built_in.reference)
+
     module = inspect.getmodule(rules)
-    beside = Path(getattr(module, "__file__", None) or "?/?").with_name("reference.py")
-    for load in (lambda: module, lambda: beside.is_file() and registry.import_file(beside)):
-        members = getattr(load(), "__dict__", {}).values()
-        classes = {
-            x for x in members if inspect.isclass(x) and issubclass(x, ReferenceEnv) and not inspect.isabstract(x)
-        }
-        if len(classes) > 1:
-            raise ValueError(f"{', '.join(sorted(x.__name__ for x in classes))} could each be the reference: name one")
-        if classes:
-            return classes.pop()
-    return None
+    found = _only_reference_in(module)
+    filename = getattr(module, "__file__", None)
+    if found is None and filename:
+        beside = Path(filename).with_name("reference.py")
+        if beside.is_file():
+            return _only_reference_in(registry.import_file(beside))
+    return found
 
 
-class Referee:
+def _only_reference_in(module: ModuleType | None) -> type[ReferenceEnv] | None:
+    members = getattr(module, "__dict__", {}).values()
+    classes = {x for x in members if inspect.isclass(x) and issubclass(x, ReferenceEnv) and not inspect.isabstract(x)}
+    if len(classes) > 1:
+        raise ValueError(f"{', '.join(sorted(x.__name__ for x in classes))} could each be the reference: name one")
+    return classes.pop() if classes else None
+
+
+class ReferenceChecker:
+    """Runs a reference as an env would, with time limits and resets, and compares it with recorded rows."""
+
     def __init__(self, game: Game, reference: type[ReferenceEnv], max_steps: int | None) -> None:
         self.game = game
         self.reference = reference(**game.params)
         self.max_steps = max_steps or self.reference.max_steps or game.max_steps
         self.fields = list(self.reference.to_json(self.reference.reset(0, 0)))
+        # Whether the rules' state has all of its fields, so that it can start from an injected state.
         self.takes_states = set(self.fields) <= game.fields.keys()
 
     def play(self, scenario: Scenario, row: int) -> None:
+        """Raise `Mismatch` at the first value of this row that the reference gives otherwise."""
         for step, name, value in self._values(scenario, row):
             recorded = scenario.states[step] if name.startswith("state.") else scenario.results[step]
             got = recorded.get(name.removeprefix("state."))
@@ -60,10 +73,13 @@ class Referee:
             if difference := _difference(name, got[row], value):
                 raise scenario.mismatch("reference", "the rules differ from the reference", step, row, difference)
 
-    def _values(self, scenario: Scenario, row: int) -> Iterator[tuple[int, str, Any]]:
-        """Each step's number with the name and value of everything that the contract makes of the reference."""
-        reference, first = self.reference, scenario.states[0]
-        seed, episode, t = (int(first[name][row]) for name in (*_BOOKKEEPING, "t"))
+    def _values(self, scenario: Scenario, row: int) -> Iterator[tuple[int, str, object]]:
+        """(step, name, value) for all that the reference holds and returns when it plays this row's actions."""
+        reference = self.reference
+        first = scenario.states[0]
+        seed = int(first["seeds"][row])
+        episode = int(first["episodes"][row])
+        t = int(first["t"][row])
         state = reference.reset(seed, episode)
         if scenario.seeds is None:
             state = reference.state = reference.from_json({name: first[name][row].tolist() for name in self.fields})
@@ -78,16 +94,17 @@ class Referee:
             results = {"terminated": bool(terminated), "truncated": truncated, "reward": reward, "info": info}
             yield from _flattened(step, {**results, "final_obs": reference.observe(state)})
             if terminated or truncated:
-                episode, t = episode + 1, 0
+                episode += 1
+                t = 0
                 state = reference.reset(seed, episode)
             yield from self._observed(step, state)
 
-    def _observed(self, step: int, state: Any) -> Iterator[tuple[int, str, Any]]:
-        reference, hooks = self.reference, {"legal_mask": "legal_mask", "player": "player_to_move"}
-        info = {name: optional_hook(reference, hooks[name], state) for name in self.game.situation}
+    def _observed(self, step: int, state: object) -> Iterator[tuple[int, str, object]]:
+        reference = self.reference
+        info = {name: optional_hook(reference, _SITUATION_METHODS[name], state) for name in self.game.situation}
         return _flattened(step, {"state": reference.to_json(state), "obs": reference.observe(state), "info": info})
 
-    def _out_of_time(self, state: Any, t: int) -> bool:
+    def _out_of_time(self, state: object, t: int) -> bool:
         elapsed = optional_hook(self.reference, "time_elapsed", state)
         return self.max_steps is not None and (t if elapsed is None else elapsed) >= self.max_steps
 
@@ -96,7 +113,7 @@ class Referee:
         return math.clamp(action.numpy(), spec.low.numpy(), spec.high.numpy()) if spec.continuous else action.tolist()
 
 
-def _flattened(step: int, values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[int, str, Any]]:
+def _flattened(step: int, values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[int, str, object]]:
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from _flattened(step, value, f"{prefix}{name}.")
@@ -104,12 +121,14 @@ def _flattened(step: int, values: Mapping[str, Any], prefix: str = "") -> Iterat
             yield step, f"{prefix}{name}", value
 
 
-def _difference(name: str, got: torch.Tensor, value: Any) -> Difference | None:
+def _difference(name: str, got: torch.Tensor, value: object) -> Difference | None:
     """Python numbers have no dtype, so they must only be the same number. NumPy observations must also match it."""
-    ours, theirs = got.numpy(), np.asarray(value)
+    ours = got.numpy()
+    theirs = np.asarray(value)
     if not (isinstance(value, np.ndarray) and "obs" in name):
         common = np.float64 if "f" in (ours.dtype.kind, theirs.dtype.kind) else np.int64
-        ours, theirs = ours.astype(common), theirs.astype(common)
+        ours = ours.astype(common)
+        theirs = theirs.astype(common)
     if (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes()):
         return None
     return first_difference(

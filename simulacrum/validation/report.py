@@ -1,11 +1,14 @@
 """What `validate` found."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+INJECTED = "injected states"  # The name of the scenario that starts from states found by search.
 
 
 @dataclass
 class Failure:
+    """One failed check, with enough to find the step and to run the check again."""
+
     check: str
     what: str  # Which two things disagree, or what else went wrong.
     scenario: str | None = None
@@ -13,10 +16,10 @@ class Failure:
     episode: int | None = None
     step: int | None = None  # Counted from the scenario's start. Step 0 is the start itself.
     field: str | None = None
-    got: Any = None
-    expected: Any = None
-    state: dict[str, Any] | None = None  # The row's state before that step, and its action.
-    action: Any = None
+    got: object = None
+    expected: object = None
+    state: dict[str, object] | None = None  # The row's state before that step, and its action.
+    action: object = None
     command: str = ""
 
     def __str__(self) -> str:
@@ -32,15 +35,14 @@ class Failure:
         return "\n".join([*lines, f"  reproduce: {self.command}"])
 
 
-INJECTED = "injected states"
-
-
 @dataclass
 class Report:
+    """What `validate` checked and found. Print it for a summary."""
+
     env: str
     passed: dict[str, str] = field(default_factory=dict)  # Each check that passed, with what it covered.
     failures: list[Failure] = field(default_factory=list)
-    conditions: int = 0
+    conditions: int = 0  # How many comparisons the rules make.
     never_seen: list[str] = field(default_factory=list)  # Conditions that were not both true and false.
     notes: list[str] = field(default_factory=list)  # What could not be checked.
 
@@ -54,6 +56,8 @@ class Report:
 
 
 class ValidationError(AssertionError):
+    """Raised by `validate` when a check fails. `report.failures` has the details."""
+
     def __init__(self, report: Report) -> None:
         super().__init__(f"{report.env} failed validation\n{report}")
         self.report = report

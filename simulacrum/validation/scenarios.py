@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from simulacrum import rng
 from simulacrum.backends.base import by_row
 from simulacrum.contract.actions import ActionSpec
+from simulacrum.contract.outputs import Step
 from simulacrum.players.action_guide import takes_seeds
 from simulacrum.runtime.env import Env
 from simulacrum.support.tensors import Difference, leaves
@@ -34,6 +34,7 @@ class Scenario:
         return len(self.states[0]["t"])
 
     def mismatch(self, check: str, what: str, step: int, row: int, difference: Difference | None = None) -> Mismatch:
+        """The error for a failure in this row at this step, with the state and action that led to it."""
         before = self.states[max(0, step - 1)]
         failure = Failure(check, what, self.name, int(before["seeds"][row]), int(before["episodes"][row]), step)
         if difference:
@@ -49,15 +50,19 @@ def mixed_policy(env: Env, spec: ActionSpec, generator: torch.Generator) -> Poli
     """Rows hold an action for about 1, 4 or 16 steps, or for good: random play alone seldom gets far."""
     n = env.num_envs
     change = torch.tensor([1, 1 / 4, 1 / 16, 0], device="cpu")[torch.arange(n, device="cpu") % 4]
-    held = [sample_with_extremes(spec, n, generator)]
+    held = sample_with_extremes(spec, n, generator)
 
-    def act(obs: Any) -> Tensor:
+    def act(obs: object) -> Tensor:
+        nonlocal held
         fresh = sample_with_extremes(spec, n, generator)
-        held[0] = torch.where(by_row(torch.rand(n, generator=generator, device="cpu") < change, fresh), fresh, held[0])
-        if (legal := env.situation().get("legal_mask")) is not None:
+        changes = torch.rand(n, generator=generator, device="cpu") < change
+        held = torch.where(by_row(changes, fresh), fresh, held)
+        legal = env.situation().get("legal_mask")
+        if legal is not None:
             fresh = spec.sample(n, generator, legal)
-            held[0] = torch.where(by_row(spec.legal_in(legal, held[0]).all(1), fresh), held[0], fresh)
-        return held[0]
+            still_legal = spec.legal_in(legal, held).all(1)
+            held = torch.where(by_row(still_legal, fresh), held, fresh)
+        return held
 
     return act
 
@@ -68,23 +73,31 @@ def sample_with_extremes(spec: ActionSpec, n: int, generator: torch.Generator) -
     return spec.neutral + (actions - spec.neutral) * 1.25 if spec.continuous else actions
 
 
-def named_results(result: Any) -> dict[str, Tensor]:
-    if isinstance(result, tuple):
-        info = dict(result[4])
-        result = {
-            **dict(zip(("obs", "reward", "terminated", "truncated"), result, strict=False)),
-            "final_obs": info.pop("final_obs"),
+def named_results(step: Step) -> dict[str, Tensor]:
+    """Every tensor of a step, by a name such as "reward" or "info.player"."""
+    obs, reward, terminated, truncated, info = step
+    info = dict(info)
+    final_obs = info.pop("final_obs")
+    return leaves(
+        {
+            "obs": obs,
+            "reward": reward,
+            "terminated": terminated,
+            "truncated": truncated,
+            "final_obs": final_obs,
             "info": info,
         }
-    return leaves(result)
+    )
 
 
 def start(env: Env, seeds: Tensor | None, state: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+    """Reset from `seeds`, or else load `state`. Returns the first results, named as a step's are."""
     if seeds is not None:
-        return named_results(dict(zip(("obs", "info"), env.reset(seed=seeds), strict=True)))
+        obs, info = env.reset(seed=seeds)
+        return leaves({"obs": obs, "info": info})
     assert state is not None
     env.load_state_dict(state)
-    return named_results({"obs": env.observe(), "info": env.situation()})
+    return leaves({"obs": env.observe(), "info": env.situation()})
 
 
 def record(
@@ -95,8 +108,10 @@ def record(
     scenario.states.append(env.state_dict())
     obs = env.observe()
     for step in range(steps):
-        bits = {"seeds": rng.episode_key_torch(scenario.states[0]["seeds"], -1 - step)} if takes_seeds(policy) else {}
-        scenario.actions.append(policy(obs, **bits).clone())
+        options = {}
+        if takes_seeds(policy):  # Negative episode numbers give keys that the game itself never uses.
+            options["seeds"] = rng.episode_key_torch(scenario.states[0]["seeds"], -1 - step)
+        scenario.actions.append(policy(obs, **options).clone())
         yield scenario
         result = env.step(scenario.actions[-1])
         obs = result.obs

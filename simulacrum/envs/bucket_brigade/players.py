@@ -23,14 +23,16 @@ def _work_if(works: Tensor, house: Tensor, otherwise: Tensor) -> Tensor:
 
 def specialist(fires: Tensor, agents: int, seeds: Tensor) -> Tensor:
     n, size = fires.shape
-    agent, laps = torch.arange(agents, device=fires.device), -(-size // agents)
+    agent = torch.arange(agents, device=fires.device)
+    laps = -(-size // agents)
     owned = torch.cat([fires, fires.new_zeros((n, laps * agents - size))], 1).view(n, laps, agents)
     works, lap = owned.max(1)
     return _work_if(works, lap * agents + agent, agent % size)
 
 
 def dispatch(fires: Tensor, agents: int, seeds: Tensor) -> Tensor:
-    agent, count = torch.arange(agents, device=fires.device), fires.sum(1, keepdim=True)
+    agent = torch.arange(agents, device=fires.device)
+    count = fires.sum(1, keepdim=True)
     return _work_if(
         (count > 0).expand(-1, agents), _nth_fire(fires, agent % count.clamp(min=1)), agent % fires.shape[1]
     )
@@ -44,13 +46,14 @@ class Archetype:
     honesty: float
 
     def __call__(self, fires: Tensor, agents: int, seeds: Tensor) -> Tensor:
-        agent, count = torch.arange(agents, device=fires.device), fires.sum(1, keepdim=True)
+        agent = torch.arange(agents, device=fires.device)
+        count = fires.sum(1, keepdim=True)
         bits = rng.draw_bits_torch(seeds[:, None], agent, 0)
-        *draws, pick = ((bits >> shift) & (2**_DRAW_BITS - 1) for shift in range(0, 64, _DRAW_BITS))
-        chances = self.work * (1 - self.laziness), self.loyalty, self.honesty
-        works, loyal, honest = (
-            draw < round(chance * 2**_DRAW_BITS) for draw, chance in zip(draws, chances, strict=True)
-        )
+        draws = [(bits >> shift) & (2**_DRAW_BITS - 1) for shift in range(0, 64, _DRAW_BITS)]
+        works = draws[0] < round(self.work * (1 - self.laziness) * 2**_DRAW_BITS)
+        loyal = draws[1] < round(self.loyalty * 2**_DRAW_BITS)
+        honest = draws[2] < round(self.honesty * 2**_DRAW_BITS)
+        pick = draws[3]
         post = agent % 10 % fires.shape[1]
         leaves = works & (count > 0) & ~(fires[:, post] & loyal)
         return torch.stack(

@@ -31,7 +31,9 @@ class Slot(IntEnum):
 def _power(q: np.float32, w: int) -> np.float32:
     result = np.float32(1)
     for bit in range(w.bit_length()):
-        result, q = result * q if w >> bit & 1 else result, q * q
+        if w >> bit & 1:
+            result = result * q
+        q = q * q
     return result
 
 
@@ -47,8 +49,10 @@ class BucketBrigade(BatchedEnv):
         )
         self.p = p = parameters(scenario, num_agents, **overrides)
         self.single_agent = flag(single_agent, "single_agent")
-        self.two_phase, self.continuous = p.commitment_mode == "two_phase", p.extinguish_mode == "continuous"
-        self.size, agents = p.num_houses, p.num_agents
+        self.two_phase = p.commitment_mode == "two_phase"
+        self.continuous = p.extinguish_mode == "continuous"
+        self.size = p.num_houses
+        agents = p.num_agents
         self.action_fields = ("house", "mode", "signal")
         self.action_space = (
             spaces.Discrete(4 * self.size)
@@ -59,46 +63,61 @@ class BucketBrigade(BatchedEnv):
         floats = partial(torch.tensor, dtype=torch.float32, device=self.device)
         self.ring = torch.arange(self.size, device=self.device)
         self.homes = self.t.new_tensor(p.agent_home_positions or [i % self.size for i in range(agents)])
-        lists = [
+        house_rewards = [
             p.reward_own_house_survives,
             p.reward_other_house_survives,
             p.penalty_own_house_burns,
             p.penalty_other_house_burns,
         ]
-        save_own, save_other, ruin_own, ruin_other = (floats(x[:agents])[:, None] for x in lists)
+        save_own, save_other, ruin_own, ruin_other = (floats(x[:agents])[:, None] for x in house_rewards)
         owns = self.ring % agents == torch.arange(agents, device=self.device)[:, None]
-        self.for_save, self.for_ruin = (
-            torch.where(owns, save_own, save_other),
-            0 - torch.where(owns, ruin_own, ruin_other),
-        )
+        self.for_save = torch.where(owns, save_own, save_other)
+        self.for_ruin = 0 - torch.where(owns, ruin_own, ruin_other)
         with np.errstate(under="ignore"):
             failure = 1 - np.float32(p.prob_solo_agent_extinguishes_fire)
             self.chance_by_workers = floats([float(1 - _power(failure, w)) for w in range(agents + 1)])
         self.identity = floats(list(range(agents))) / max(agents - 1, 1)
         self.scenario_info = floats(
             [
-                *(p.prob_fire_spreads_to_neighbor, p.prob_solo_agent_extinguishes_fire, p.team_reward_house_survives),
-                *(
-                    p.team_penalty_house_burns,
-                    p.cost_to_work_one_night,
-                    p.prob_house_catches_fire,
-                    p.min_nights,
-                    agents,
-                ),
-                *(float(math.sum(np.array(x, np.float32)) / np.float32(len(x))) for x in lists),
+                p.prob_fire_spreads_to_neighbor,
+                p.prob_solo_agent_extinguishes_fire,
+                p.team_reward_house_survives,
+                p.team_penalty_house_burns,
+                p.cost_to_work_one_night,
+                p.prob_house_catches_fire,
+                p.min_nights,
+                agents,
+                *(float(math.sum(np.array(x, np.float32)) / np.float32(len(x))) for x in house_rewards),
             ]
         )
 
-        last, info = self.size - 1, len(self.scenario_info)
-        high = [1, *[RUINED] * self.size, *[1] * agents, *[last] * agents, *[last, 1, 1] * agents, *[1] * agents]
-        bounds = [[*[0] * len(high), *[-np.inf] * info, 0], [*high, *[np.inf] * info, 1]]
-        rows = np.array(bounds, np.float32)[:, : None if self.two_phase else -1]
-        self.observation_space = spaces.Box(*(rows if single_agent else rows[:, None].repeat(agents, 1)))
+        self.observation_space = self._observation_space()
 
         self.houses = self.t.new_zeros((n, self.size))
         self.progress = self.t.new_zeros((n, self.size), dtype=torch.float32)
-        self.last_actions, self.round1 = self.t.new_zeros((n, agents, 3)), self.t.new_zeros((n, agents))
-        self.night, self.phase = self.t.new_zeros(n), self.t.new_zeros(n)
+        self.last_actions = self.t.new_zeros((n, agents, 3))
+        self.round1 = self.t.new_zeros((n, agents))
+        self.night = self.t.new_zeros(n)
+        self.phase = self.t.new_zeros(n)
+
+    def _observation_space(self) -> spaces.Box:
+        agents = self.p.num_agents
+        last_house = self.size - 1
+        high: list[float] = [1]  # The agent's identity.
+        high += [RUINED] * self.size
+        high += [1] * agents  # Signals.
+        high += [last_house] * agents  # Locations.
+        high += [last_house, 1, 1] * agents  # Last actions.
+        high += [1] * agents  # First-round signals.
+        low = [0.0] * len(high)
+        low += [-np.inf] * len(self.scenario_info)
+        high += [np.inf] * len(self.scenario_info)
+        if self.two_phase:
+            low.append(0)
+            high.append(1)
+        if self.single_agent:
+            return spaces.Box(np.array(low, np.float32), np.array(high, np.float32))
+        return spaces.Box(np.array([low] * agents, np.float32), np.array([high] * agents, np.float32))
 
     def draws(self, slot: Slot) -> tuple[Tensor, Tensor]:
         """The high and the low draw for each house."""
@@ -112,9 +131,8 @@ class BucketBrigade(BatchedEnv):
 
     def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         if self.single_agent:
-            actions = torch.stack([actions // 4, actions // 2 % 2, actions % 2], -1)[:, None].expand_as(
-                self.last_actions
-            )
+            own = torch.stack([actions // 4, actions // 2 % 2, actions % 2], -1)
+            actions = own[:, None].expand_as(self.last_actions)
         after, reward, done = self._night(*actions.unbind(-1))
         acting = self.phase == 1 if self.two_phase else torch.ones_like(done)
         self._replace(acting, after)
@@ -125,7 +143,9 @@ class BucketBrigade(BatchedEnv):
         return reward[:, 0] if self.single_agent else reward, done & acting
 
     def _night(self, target: Tensor, mode: Tensor, signal: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        p, old, progress = self.p, self.houses, self.progress
+        p = self.p
+        old = self.houses
+        progress = self.progress
         if p.action_validity_mode == "adjacent_only":
             target = torch.where(self._from_home(target) > 1, self.homes, target)
         at_house = torch.where(mode == 1, target, -1)[..., None] == self.ring
@@ -137,7 +157,8 @@ class BucketBrigade(BatchedEnv):
             fought = burning & (workers > 0)
             progress = torch.where(fought, progress + workers.float() * p.suppression_per_worker, progress)
             out = fought & (progress >= 1)
-            new, progress = torch.where(out, SAFE, old), torch.where(out, 0.0, progress)
+            new = torch.where(out, SAFE, old)
+            progress = torch.where(out, 0.0, progress)
             down, up = ((new == BURNING) & (draw < p.prob_fire_spreads_to_neighbor) for draw in self.draws(Slot.SPREAD))
             lit = down.roll(-1, 1) | up.roll(1, 1) | (ignite < p.prob_house_catches_fire)
         else:  # No fire outlasts the fight, so none spreads.
@@ -161,7 +182,8 @@ class BucketBrigade(BatchedEnv):
             else target.new_zeros((), dtype=torch.float32)
         )
         effort = torch.where(works, 0 - (p.cost_to_work_one_night + travel), p.reward_rest)
-        saved, kept = ((old == before) & (new == SAFE) for before in (BURNING, SAFE))
+        saved = (old == BURNING) & (new == SAFE)
+        kept = (old == SAFE) & (new == SAFE)
         by_house = torch.where(saved[:, None], self.for_save, torch.where((new == RUINED)[:, None], self.for_ruin, 0.0))
         team = self._base(new)
         if p.progress_shaping_coef:
@@ -170,7 +192,8 @@ class BucketBrigade(BatchedEnv):
 
         if p.action_shaping_alpha or p.action_shaping_beta:
             beside = (works[:, None] & (target[:, None] == target[..., None])).sum(-1).clamp(min=1)
-            put_out, guarded = ((at_house & houses[:, None]).any(-1) for houses in (saved, kept))
+            put_out = (at_house & saved[:, None]).any(-1)
+            guarded = (at_house & kept[:, None]).any(-1)
             reward = reward + torch.where(
                 put_out, p.action_shaping_alpha / beside.float(), guarded.float() * p.action_shaping_beta
             )
@@ -184,9 +207,9 @@ class BucketBrigade(BatchedEnv):
 
     def _base(self, houses: Tensor) -> Tensor:
         p = self.p
-        return p.team_reward_house_survives * self._share(houses, SAFE) - p.team_penalty_house_burns * self._share(
-            houses, RUINED
-        )
+        reward = p.team_reward_house_survives * self._share(houses, SAFE)
+        penalty = p.team_penalty_house_burns * self._share(houses, RUINED)
+        return reward - penalty
 
     def _potential(self, houses: Tensor) -> Tensor:
         return self._base(houses) - 0.5 * self.p.team_penalty_house_burns * self._share(houses, BURNING)
@@ -195,7 +218,7 @@ class BucketBrigade(BatchedEnv):
         gap = (house - self.homes).abs()
         return torch.minimum(gap, self.size - gap)
 
-    def _replace(self, rows: Tensor, fields: Mapping[str, Any]) -> None:
+    def _replace(self, rows: Tensor, fields: Mapping[str, Tensor | int]) -> None:
         for name, new in fields.items():
             old = getattr(self, name)
             setattr(self, name, torch.where(rows.view(-1, *[1] * (old.dim() - 1)), new, old))
@@ -203,7 +226,9 @@ class BucketBrigade(BatchedEnv):
     def observe(self) -> Tensor:
         last = self.last_actions
         changing = torch.cat([self.houses, last[..., 2], last[..., 0], last.flatten(1), self.round1], 1).float()
-        shared = [changing, self.scenario_info.expand(self.n, -1), *[self.phase[:, None].float()] * self.two_phase]
+        shared = [changing, self.scenario_info.expand(self.n, -1)]
+        if self.two_phase:
+            shared.append(self.phase[:, None].float())
         identity = self.identity[: 1 if self.single_agent else None, None].expand(self.n, -1, -1)
         rows = torch.cat([identity, torch.cat(shared, 1)[:, None].expand(-1, identity.shape[1], -1)], -1)
         return rows[:, 0] if self.single_agent else rows
@@ -224,9 +249,11 @@ class BucketBrigade(BatchedEnv):
 
     def describe_action(self, action: Any) -> str:
         agents = [(action // 4, action // 2 % 2, action % 2)] if self.single_agent else action
-        return ", ".join(
-            f"{('rest', 'work')[mode]} at {house}{' (lying)' * (mode != signal)}" for house, mode, signal in agents
-        )
+        descriptions = []
+        for house, mode, signal in agents:
+            description = f"{'work' if mode else 'rest'} at {house}"
+            descriptions.append(description if mode == signal else f"{description} (lying)")
+        return ", ".join(descriptions)
 
     def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
         picture.paint(canvas, state)

@@ -156,12 +156,12 @@ def parameters(scenario: str = "default", num_agents: int = 4, **overrides: Any)
     return Parameters(num_agents=agents, num_houses=houses, **checked)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Arrays, tensors and NumPy scalars as Python values, so that one set of checks serves all."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _checked(name: str, value: Any, agents: int, houses: int) -> Any:
+def _checked(name: str, value: object, agents: int, houses: int) -> Any:
     if name == "min_nights":
         return whole_number(value, name, 0, 2**31)
     if name == "agent_home_positions":
@@ -177,7 +177,7 @@ def _checked(name: str, value: Any, agents: int, houses: int) -> Any:
     return real_number(value, name, np.float32)
 
 
-def _homes(name: str, value: Any, agents: int, houses: int) -> tuple[int, ...]:
+def _homes(name: str, value: object, agents: int, houses: int) -> tuple[int, ...]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name} must be a list of house numbers, got {value!r}")
     if len(value) not in (0, agents):
@@ -185,7 +185,7 @@ def _homes(name: str, value: Any, agents: int, houses: int) -> tuple[int, ...]:
     return tuple(whole_number(_plain(home), f"{name}[{i}]", 0, houses - 1) for i, home in enumerate(value))
 
 
-def _per_agent(name: str, value: Any, agents: int) -> tuple[float, ...]:
+def _per_agent(name: str, value: object, agents: int) -> tuple[float, ...]:
     if isinstance(value, list | tuple):
         if len(value) < agents:
             raise ValueError(f"{name} must have at least num_agents = {agents} entries, got {len(value)}")

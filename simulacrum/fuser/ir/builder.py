@@ -1,7 +1,6 @@
 """Makes nodes, interned and simplified. Every rewrite here keeps each result's bits."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -29,20 +28,27 @@ _FOLDED_TABLE = 64
 
 
 class Builder:
+    """`build("add", a, b)` gives the node for a + b, which is the same object every time.
+
+    A new node first goes to the method named after its operation, such as `_add`, if there is one. That gets the node
+    and its arguments, and returns a simpler node or None. A commutative operation has any constant last.
+    """
+
     def __init__(self) -> None:
-        self._nodes: dict[tuple[Any, ...], Node] = {}
-        self.origin = ""
+        self._nodes: dict[tuple[object, ...], Node] = {}
+        self.origin = ""  # The line of the rules that new nodes are credited to.
 
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def const(self, value: Any, kind: Kind) -> Node:
+    def const(self, value: float | np.generic, kind: Kind) -> Node:
         with np.errstate(over="ignore"):
             value = NUMPY_TYPES[kind](value).item()
         interval = INT64 if is_float(kind) else (int(value), int(value))
         return self._intern(("const", kind, repr(value)), Node("const", kind, (), value, interval))
 
-    def input(self, op: str, kind: Kind, attr: Any, interval: Interval, *args: Node) -> Node:
+    def input(self, op: str, kind: Kind, attr: object, interval: Interval, *args: Node) -> Node:
+        """A value that the kernel loads or is given. An integer that can have only one value becomes a constant."""
         if not is_float(kind) and interval[0] == interval[1]:
             return self.const(interval[0], kind)
         interval = INT64 if is_float(kind) else interval
@@ -50,11 +56,13 @@ class Builder:
         return self._intern((op, kind, attr, interval, *args), Node(op, kind, args, attr, interval, varying))
 
     def cell(self, count: int) -> Node:
+        """The counter of a loop over `count` elements."""
         return self.input("cell", "int", count, (0, count - 1))
 
-    def __call__(self, op: str, *operands: Operand, kind: Kind | None = None, attr: Any = None) -> Node:
+    def __call__(self, op: str, *operands: Operand, kind: Kind | None = None, attr: object = None) -> Node:
         """A pure operation. Python numbers take the kind of the other operands."""
-        like = next(x.kind for x in operands[op == "select" :] if isinstance(x, Node))
+        values = operands[1:] if op == "select" else operands
+        like = next(x.kind for x in values if isinstance(x, Node))
         args = tuple(x if isinstance(x, Node) else self.const(x, like) for x in operands)
         kind = kind or ("bool" if op in COMPARISONS else like)
         if op in _COMMUTATIVE:
@@ -68,6 +76,7 @@ class Builder:
         return self("lookup", index, kind=kind, attr=ConstantTable(values.astype(NUMPY_TYPES[kind], copy=False)))
 
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
+        """The same operation on other arguments, simplified again."""
         self.origin = node.origin
         if node.op in INPUTS:
             return self.input(node.op, node.kind, node.attr, node.interval, *args)
@@ -85,13 +94,13 @@ class Builder:
 
         return rewrite
 
-    def _intern(self, key: tuple[Any, ...], node: Node) -> Node:
+    def _intern(self, key: tuple[object, ...], node: Node) -> Node:
         if key not in self._nodes:
             node.number = len(self._nodes)
             self._nodes[key] = node
         return self._nodes[key]
 
-    def _simplified(self, op: str, kind: Kind, attr: Any, args: tuple[Node, ...]) -> Node:
+    def _simplified(self, op: str, kind: Kind, attr: object, args: tuple[Node, ...]) -> Node:
         if op not in LOOPS and all(arg.is_const for arg in args):
             return self.const(evaluate(op, kind, attr, [_as_array(arg) for arg in args])[0], kind)
         varying = op not in LOOPS and any(arg.varying for arg in args)
@@ -100,7 +109,8 @@ class Builder:
         if not is_float(kind) and node.interval[0] == node.interval[1]:
             return self.const(node.interval[0], kind)
         rule = getattr(self, f"_{op}", None)
-        return (rule and rule(node, *args)) or self._through_constants(node) or node
+        simpler = None if rule is None else rule(node, *args)
+        return simpler or self._through_constants(node) or node
 
     def _through_constants(self, node: Node) -> Node | None:
         """An operation on a small table or on a choice of constants is done to those constants."""
@@ -126,8 +136,10 @@ class Builder:
             return self.lookup(values[: index.interval[1] + 1], index, node.kind)
         if values.tobytes() == values[:1].tobytes() * len(values):
             return self.const(values[0], node.kind)
-        if node.kind == "int" and (np.diff(values) == (stride := np.diff(values[:2])[0])).all():
-            return self("add", self("mul", index, int(stride)), int(values[0]))
+        if node.kind == "int":
+            strides = np.diff(values)
+            if (strides == strides[0]).all():
+                return self("add", self("mul", index, int(strides[0])), int(values[0]))
         if len(values) == 2:
             return self("select", self("eq", index, 0), *(self.const(value, node.kind) for value in values))
         if node.kind == "bool":
@@ -139,15 +151,15 @@ class Builder:
         first, last = int(places[0]), int(places[-1])
         if last - first + 1 != len(places):
             return None
-        return (
-            self("eq", index, first)
-            if first == last
-            else self("and", self("le", first, index), self("le", index, last))
-        )
+        if first == last:
+            return self("eq", index, first)
+        return self("and", self("le", first, index), self("le", index, last))
 
     def _add(self, node: Node, a: Node, b: Node) -> Node | None:
         if node.kind != "int":
-            return a if b.is_const and b.attr == 0 and (np.signbit(b.attr) or _never_negative_zero(a)) else None
+            # Adding -0 never changes a float, but adding +0 turns -0 into +0.
+            adds_zero = b.is_const and b.attr == 0
+            return a if adds_zero and (np.signbit(b.attr) or _never_negative_zero(a)) else None
         if b.is_const and a.op == "add" and a.args[1].is_const:
             return self("add", a.args[0], self("add", a.args[1], b))
         return a if b.is_const and b.attr == 0 else None
@@ -155,7 +167,9 @@ class Builder:
     def _sub(self, node: Node, a: Node, b: Node) -> Node | None:
         if node.kind != "int":
             return None
-        return self("add", a, self("sub", 0, b)) if b.is_const else self.const(0, "int") if a is b else None
+        if b.is_const:
+            return self("add", a, self("sub", 0, b))
+        return self.const(0, "int") if a is b else None
 
     def _mul(self, node: Node, a: Node, b: Node) -> Node | None:
         if b.is_const and b.attr == 1:
@@ -171,9 +185,12 @@ class Builder:
     def _rem(self, node: Node, a: Node, b: Node) -> Node | None:
         if a.interval[0] < 0:
             return None
-        return self("and", a, b.attr - 1) if _is_power_of_two(b) else a if a.interval[1] < b.interval[0] else None
+        if _is_power_of_two(b):
+            return self("and", a, b.attr - 1)
+        return a if a.interval[1] < b.interval[0] else None
 
     def _fdiv(self, node: Node, a: Node, b: Node) -> Node | None:
+        """Dividing by a power of two is the same as multiplying by its reciprocal."""
         if b.is_const and abs(np.frexp(b.attr)[0]) == 0.5 and 2.0**-100 < abs(b.attr) < 2.0**100:
             return self("mul", a, 1 / b.attr)
         return None
@@ -231,7 +248,7 @@ class Builder:
     def _integer_threshold(self, node: Node) -> Node | None:
         """A scaled integer compared with a constant, as a draw is with its chance: compare the integer."""
         below = node.args[1].is_const
-        source, limit = node.args if below else node.args[::-1]
+        source, limit = node.args if below else reversed(node.args)
         chain = []
         while is_float(source.kind) and (source.op == "convert" or _is_positive_scaling(source)):
             chain.append(source)
@@ -243,31 +260,42 @@ class Builder:
             value = np.array([integer])
             for link in reversed(chain):
                 value = evaluate(link.op, link.kind, link.attr, [value, *map(_as_array, link.args[1:])])
-            return bool(evaluate(node.op, "bool", None, [value, _as_array(limit)][:: 1 if below else -1])[0])
+            sides = [value, _as_array(limit)] if below else [_as_array(limit), value]
+            return bool(evaluate(node.op, "bool", None, sides)[0])
 
         low, high = source.interval[0], source.interval[1] + 1
         while low < high:  # Each link is monotonic, so the answer flips at most once.
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if holds(middle) == below else (low, middle)
+            if holds(middle) == below:
+                low = middle + 1
+            else:
+                high = middle
         under = self.const(True, "bool") if low > source.interval[1] else self("lt", source, low)
         return under if below else self("not", under)
 
     def _select(self, node: Node, condition: Node, a: Node, b: Node) -> Node | None:
-        if condition.is_const or a is b:
-            return a if a is b or condition.attr else b
+        if a is b:
+            return a
+        if condition.is_const:
+            return a if condition.attr else b
         if condition.op == "not":
             return self("select", condition.args[0], b, a)
         if a.op == "select" and a.args[0] is condition:
             return self("select", condition, a.args[1], b)
         if b.op == "select" and b.args[0] is condition:
             return self("select", condition, a, b.args[2])
-        for fixed, other, when in ((b, a, False), (a, b, True)):
+        for fixed, other, fixed_if_true in ((b, a, False), (a, b, True)):
             if fixed.is_const and node.kind == "bool":
-                gate = condition if when == fixed.attr else self("not", condition)
+                gate = condition if fixed_if_true == fixed.attr else self("not", condition)
                 return self("or" if fixed.attr else "and", gate, other)
             if fixed.is_const and is_float(node.kind) and other.op == "lookup" and len(other.attr) < SMALL_TABLE:
-                choices = (other.args[0], self.const(len(other.attr), "int"))
-                index = self("select", condition, *choices[:: -1 if when else 1])
+                # The constant becomes one more entry of the table.
+                old_index = other.args[0]
+                new_entry = self.const(len(other.attr), "int")
+                if fixed_if_true:
+                    index = self("select", condition, new_entry, old_index)
+                else:
+                    index = self("select", condition, old_index, new_entry)
                 return self.lookup(np.append(other.attr.values, _as_array(fixed)), index, node.kind)
         return None
 
@@ -291,7 +319,9 @@ class Builder:
 
     def _reduce(self, node: Node, body: Node) -> Node | None:
         fold, count = node.attr
-        return None if body.varying else self("mul", body, count) if fold == "add" else body
+        if body.varying:
+            return None
+        return self("mul", body, count) if fold == "add" else body
 
 
 def _as_array(constant: Node) -> np.ndarray:
@@ -318,6 +348,8 @@ def _never_negative_zero(node: Node, depth: int = 8) -> bool:
     if node.op in ("const", "lookup"):
         values = _as_array(node) if node.is_const else node.attr.values
         return not (np.signbit(values) & (values == 0)).any()
-    if depth and node.op in ("add", "select"):  # A sum is -0 only if both terms are.
-        return (any if node.op == "add" else all)(_never_negative_zero(arg, depth - 1) for arg in node.args[-2:])
+    if depth and node.op == "add":  # A sum is -0 only if both terms are.
+        return any(_never_negative_zero(term, depth - 1) for term in node.args)
+    if depth and node.op == "select":
+        return all(_never_negative_zero(side, depth - 1) for side in node.args[1:])
     return node.op == "abs" or _never_nan(node)

@@ -15,28 +15,36 @@ def run(
     roots: Iterable[Node], state: Mapping[str, np.ndarray], shared: Mapping[str, np.ndarray], actions: np.ndarray
 ) -> list[np.ndarray]:
     """`state` and `actions` are [N, elements]. Each root's result is [N]."""
-    roots, n = list(roots), len(actions)
+    roots = list(roots)
+    n = len(actions)
     values: dict[Node, np.ndarray] = {}  # Each broadcasts to [N, cells of its loop].
 
     def element(rows: np.ndarray, index: np.ndarray) -> np.ndarray:
         return np.take_along_axis(rows, np.broadcast_to(index.clip(0, rows.shape[1] - 1), (n, index.shape[1])), 1)
 
     for node in walk(roots):
-        op, args = node.op, [values[arg] for arg in node.args]
-        if op in ("reduce", "temp"):
+        op = node.op
+        args = [values[arg] for arg in node.args]
+        if op == "reduce":
+            fold, count = node.attr
+            value = _FOLDS[fold].reduce(np.broadcast_to(args[0], (n, count)), 1)[:, None]
+        elif op == "temp":
             fold, count = node.attr
             terms = np.broadcast_to(args[0], (n, count))
-            value = _FOLDS[fold].reduce(terms, 1)[:, None] if op == "reduce" else terms.cumsum(1) if fold else terms
+            value = terms.cumsum(1) if fold else terms
         elif op == "const":
             value = np.array([[node.attr]])
         elif op == "cell":
             value = np.arange(node.attr)[None]
-        elif op in ("state", "action"):
-            value = (
-                actions[:, node.attr, None] if op == "action" else state[node.attr.field][:, node.attr.position, None]
-            )
-        elif op in ("read", "element"):
-            value = element(args[1] if op == "element" else state[node.attr.field], args[0])
+        elif op == "action":
+            value = actions[:, node.attr, None]
+        elif op == "state":
+            value = state[node.attr.field][:, node.attr.position, None]
+        elif op == "read":
+            value = element(state[node.attr.field], args[0])
+        elif op == "element":
+            index, temp = args
+            value = element(temp, index)
         elif op == "shared":
             value = shared[node.attr].take(args[0], mode="clip")
         else:

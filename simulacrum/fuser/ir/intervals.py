@@ -5,13 +5,15 @@ from collections.abc import Callable
 from simulacrum.fuser.ir.nodes import COMPARISONS, INPUTS, INT64, LOOPS, Interval, Node, is_float, signed_bits
 
 Bounds = Callable[[Node], Interval]
-Facts = dict[Node, Interval]
+Facts = dict[Node, Interval]  # Intervals that hold only where some condition does.
 
 _FACT_DEPTH = 12
 _REFINE_DEPTH = 3
+_OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "le", "le": "lt"}  # With the arguments swapped.
 
 
 def hull(*intervals: Interval) -> Interval:
+    """The smallest interval that contains them all."""
     return min(low for low, _ in intervals), max(high for _, high in intervals)
 
 
@@ -20,15 +22,18 @@ def contains(outer: Interval, inner: Interval) -> bool:
 
 
 def of_width(bits: int) -> Interval:
+    """The range of a signed integer with this many bits."""
     return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
 
 
 def _meet(a: Interval, b: Interval) -> Interval:
-    """If they do not overlap the value is never used, and any point of `a` will do."""
+    """The intersection. If they do not overlap the value is never used, and any point of `a` will do."""
     return min(max(a[0], b[0]), a[1]), max(min(a[1], b[1]), a[0])
 
 
 def _corners(function: Callable[[int, int], int]) -> Callable[[Interval, Interval], Interval]:
+    """The rule for a function that is monotonic in each argument, and so has its extremes at the corners."""
+
     def interval(a: Interval, b: Interval) -> Interval:
         values = [function(x, y) for x in a for y in b]
         return min(values), max(values)
@@ -70,6 +75,14 @@ def _negated(a: Interval) -> Interval:
     return 1 - a[1], 1 - a[0]
 
 
+def _select(condition: Interval, if_true: Interval, if_false: Interval) -> Interval:
+    if condition == (1, 1):
+        return if_true
+    if condition == (0, 0):
+        return if_false
+    return hull(if_true, if_false)
+
+
 _RULES: dict[str, Callable[..., Interval]] = {
     "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
@@ -91,16 +104,20 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "mix": lambda a: INT64,
     "convert": lambda a: a,
     "element": lambda index, temp: temp,
-    "select": lambda condition, a, b: a if condition[0] else hull(a, b) if condition[1] else b,
+    "select": _select,
 }
 
 
 def transfer(node: Node, bounds: Bounds, refine: bool = True) -> Interval:
-    op, args = node.op, node.args
+    """The node's interval, given `bounds` for its arguments. `refine` narrows a select's sides by its condition."""
+    op = node.op
+    args = node.args
     if op in INPUTS or op == "const" or is_float(node.kind):
         return node.interval
     if is_float(args[-1].kind):
-        return (0, 1) if node.kind == "bool" else of_width(node.attr) if op == "to_bits" else node.attr
+        if node.kind == "bool":
+            return 0, 1
+        return of_width(node.attr) if op == "to_bits" else node.attr  # A convert carries its range as `attr`.
     if op == "lookup":
         low, high = _meet((0, len(node.attr) - 1), bounds(args[0]))
         return int(node.attr.values[low : high + 1].min()), int(node.attr.values[low : high + 1].max())
@@ -112,14 +129,21 @@ def transfer(node: Node, bounds: Bounds, refine: bool = True) -> Interval:
         result = (known[0][0] * count, known[0][1] * count) if fold == "add" else known[0]
         result = hull(result, (0, 0)) if op == "temp" else result
     elif op == "select" and refine and node.kind == "int":
-        branches = (
-            known[at] if args[at].is_const else assuming(args[at], facts(args[0], at == 1, bounds), bounds)
-            for at in (1, 2)
-        )
-        result = _RULES[op](known[0], *branches)
+        condition, if_true, if_false = args
+
+        def side(value: Node, truth: bool) -> Interval:
+            return bounds(value) if value.is_const else assuming(value, facts(condition, truth, bounds), bounds)
+
+        result = _select(known[0], side(if_true, True), side(if_false, False))
     else:
         result = _RULES[op](*known)
     return result if contains(INT64, result) else INT64
+
+
+def _excluding(interval: Interval, other: Interval) -> Interval:
+    """What is left of `interval` for a value that differs from one in `other`. Only an end can be cut off."""
+    low, high = interval
+    return (low + 1 if other == (low, low) else low), (high - 1 if other == (high, high) else high)
 
 
 def facts(condition: Node, truth: bool, bounds: Bounds) -> Facts:
@@ -137,28 +161,38 @@ def facts(condition: Node, truth: bool, bounds: Bounds) -> Facts:
         if node in found:
             return
         found[node] = (int(truth), int(truth))
-        if depth and node.op in ("not", "and" if truth else "or"):
+        if depth and node.op == "not":
+            visit(node.args[0], not truth, depth - 1)
+        elif depth and node.op == ("and" if truth else "or"):
             for arg in node.args:
-                visit(arg, truth != (node.op == "not"), depth - 1)
+                visit(arg, truth, depth - 1)
         elif node.op in COMPARISONS and node.args[0].kind == "int":
-            a, b = node.args if truth else node.args[::-1]
-            op = node.op if truth else {"eq": "ne", "ne": "eq", "lt": "le", "le": "lt"}[node.op]
-            of_a, of_b = found.get(a) or bounds(a), found.get(b) or bounds(b)
-            if op == "eq":
-                learn(a, of_b)
-                learn(b, of_a)
-            elif op != "ne":
-                learn(a, (INT64[0], of_b[1] - (op == "lt")))
-                learn(b, (of_a[0] + (op == "lt"), INT64[1]))
+            a, b = node.args
+            if truth:
+                compare(node.op, a, b)
             else:
-                for side, (low, high), other in ((a, of_a, of_b), (b, of_b, of_a)):
-                    learn(side, (low + (other == (low, low)), high - (other == (high, high))))
+                compare(_OPPOSITES[node.op], b, a)
+
+    def compare(op: str, a: Node, b: Node) -> None:
+        of_a = found.get(a) or bounds(a)
+        of_b = found.get(b) or bounds(b)
+        if op == "eq":
+            learn(a, of_b)
+            learn(b, of_a)
+        elif op == "ne":
+            learn(a, _excluding(of_a, of_b))
+            learn(b, _excluding(of_b, of_a))
+        else:
+            gap = 1 if op == "lt" else 0
+            learn(a, (INT64[0], of_b[1] - gap))
+            learn(b, (of_a[0] + gap, INT64[1]))
 
     visit(condition, truth, _FACT_DEPTH)
     return found
 
 
 def assuming(node: Node, known: Facts, bounds: Bounds, depth: int = _REFINE_DEPTH) -> Interval:
+    """The node's interval wherever the `known` facts hold, looking `depth` operations back for them."""
     interval = bounds(node)
     if depth and node.args:
         inner = transfer(node, lambda arg: assuming(arg, known, bounds, depth - 1), refine=False)

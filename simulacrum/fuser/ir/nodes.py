@@ -55,15 +55,21 @@ def dtype_interval(dtype: torch.dtype) -> Interval:
 
 
 def signed_bits(interval: Interval) -> int:
+    """The fewest bits that hold the interval in two's complement."""
     return 1 + max((bound if bound >= 0 else ~bound).bit_length() for bound in interval)
 
 
 def machine_bits(bits: int) -> int:
+    """The narrowest integer width that has this many bits."""
     return next(width for width in (8, 16, 32, 64) if width >= bits)
 
 
+WHOLE_FIELD = -1  # In place of a position: all of a large field.
+UPDATED_FIELD = -2  # All of a large field after a pass has written it, so that this read differs from one made before.
+
+
 class Cell(NamedTuple):
-    """One element of a row's field. Position -1 stands for all of a large field."""
+    """One element of a row's field, or with the position `WHOLE_FIELD`, all of a large one."""
 
     field: str
     position: int
@@ -134,20 +140,27 @@ class Write:
     at: Node | None = None
 
     def map(self, change: Callable[[Node], Node]) -> "Write":
-        return replace(self, values=tuple(map(change, self.values)), at=self.at and change(self.at))
+        values = tuple(map(change, self.values))
+        return replace(self, values=values, at=None if self.at is None else change(self.at))
 
     def roots(self) -> tuple[Node, ...]:
         return (*self.values, self.at) if self.at else self.values
+
+
+def scalar_output(writes: list[Write]) -> Node:
+    """The value of an output that has one element in each row."""
+    return writes[0].values[0]
 
 
 @dataclass(frozen=True)
 class Routine:
     """Writes whose values all come from the state as it was before any of them."""
 
-    cells: dict[Cell, Node] = field(default_factory=dict)
-    arrays: dict[str, list[Write]] = field(default_factory=dict)
+    cells: dict[Cell, Node] = field(default_factory=dict)  # The new value of each element of the small fields.
+    arrays: dict[str, list[Write]] = field(default_factory=dict)  # The writes to each large field.
     outputs: list[list[Write]] = field(default_factory=list)
-    faults: dict[int, Node] = field(default_factory=dict)  # By position in `Program.faults`.
+    # Whether eager torch would have raised, by the error's position in `Program.faults`.
+    faults: dict[int, Node] = field(default_factory=dict)
 
     def map(self, change: Callable[[Node], Node]) -> "Routine":
         faults = {code: change(happened) for code, happened in self.faults.items()}
@@ -167,7 +180,13 @@ class Routine:
         ]
 
     def changed(self) -> dict[Cell, Node]:
+        """The cells whose new value is not simply their old one."""
         return {cell: value for cell, value in self.cells.items() if (value.op, value.attr) != ("state", cell)}
+
+    def end_flags(self) -> list[Node]:
+        """Of a step: whether it terminated, and whether it was truncated."""
+        _reward, terminated, truncated, *_extras = self.outputs
+        return [scalar_output(terminated), scalar_output(truncated)]
 
 
 class Condition(NamedTuple):
@@ -190,10 +209,6 @@ class Program:
     allowed: Node  # Whether the action is legal.
     faults: list[Exception]
     conditions: Callable[[], list[Condition]]  # Lowered only for `validate`.
-
-    @property
-    def flags(self) -> list[Node]:
-        return [writes[0].values[0] for writes in self.step.outputs[1:3]]
 
 
 def guard_elements(size: int) -> int:

@@ -16,11 +16,15 @@ INTEGERS = {8: torch.int8, 16: torch.int16, 32: torch.int32, 64: torch.int64}
 
 
 class Word(NamedTuple):
+    """One of a row's integers in a bank."""
+
     bank: str
     plane: int
 
 
 class BitField(NamedTuple):
+    """The bits of a word that hold one cell."""
+
     word: Word
     shift: int
     bits: int
@@ -29,7 +33,7 @@ class BitField(NamedTuple):
 
 class Bank(NamedTuple):
     bits: int
-    planes: int
+    planes: int  # How many words each row has in it.
 
 
 class MemoryArray(NamedTuple):
@@ -40,9 +44,9 @@ class MemoryArray(NamedTuple):
 
 @dataclass
 class StateLayout:
-    """Names of banks and arrays are ours, never the user's, since they go into generated source."""
+    """Banks and arrays have generated names, never the user's, since the names go into generated source."""
 
-    lanes: int
+    lanes: int  # Rows in a block.
     banks: dict[str, Bank] = field(default_factory=dict)
     slots: dict[Cell, BitField] = field(default_factory=dict)
     arrays: dict[str, MemoryArray] = field(default_factory=dict)  # Large fields, by field.
@@ -66,7 +70,12 @@ class StateLayout:
         free: dict[Word, int] = {}
         for cell, (kind, interval) in cells.items():
             signed = is_float(kind) or interval[0] < 0
-            bits = int(kind[1:]) if is_float(kind) else max(1, signed_bits(interval) - (not signed))
+            if is_float(kind):
+                bits = int(kind[1:])
+            elif signed:
+                bits = signed_bits(interval)
+            else:
+                bits = max(1, interval[1].bit_length())
             word = next((word for word, room in free.items() if room >= bits), None)
             if word is None:
                 word = self.new_word(prefix, max(word_bits, machine_bits(bits)))

@@ -6,12 +6,14 @@ import numpy as np
 
 from simulacrum.fuser.ir.builder import SMALL_TABLE, Builder
 from simulacrum.fuser.ir.intervals import contains, of_width
-from simulacrum.fuser.ir.nodes import NUMPY_TYPES, Interval, Node, is_float
+from simulacrum.fuser.ir.nodes import NUMPY_TYPES, Interval, Kind, Node, is_float
 
 Rewrite = Callable[[Builder, Node], Node | None]
 
 _LIMB = 21
 _CHECKED_DIVIDENDS = 2**16
+# Each float kind, with the width of the integers whose quotients it gives exactly.
+_EXACT_DIVISIONS: tuple[tuple[Kind, int], ...] = (("f32", 24), ("f64", 31))
 
 
 def remainder_in_limbs(build: Builder, node: Node) -> Node | None:
@@ -32,10 +34,10 @@ def division_in_floats(build: Builder, node: Node) -> Node | None:
     """Vector units have no integer division. Below 2**24, a float quotient cannot round up to a whole number."""
     if node.op not in ("div", "rem") or node.args[1].is_const:
         return None
-    for kind, bits in (("f32", 24), ("f64", 31)):
+    for kind, bits in _EXACT_DIVISIONS:
         if all(contains(of_width(bits), arg.interval) for arg in node.args):
             a, b = node.args
-            ratio = build("fdiv", *(build("convert", arg, kind=kind) for arg in node.args))  # type: ignore[arg-type]
+            ratio = build("fdiv", build("convert", a, kind=kind), build("convert", b, kind=kind))
             largest = max(-a.interval[0], a.interval[1])
             quotient = build("convert", ratio, kind="int", attr=(-largest, largest))
             result = quotient if node.op == "div" else build("sub", a, build("mul", quotient, b))
@@ -50,7 +52,10 @@ def conversion_in_halves(build: Builder, node: Node) -> Node | None:
     x = node.args[0]
     if contains(of_width(32), x.interval) or not contains(of_width(54), x.interval):
         return None
-    high, low = (build("convert", half, kind="f64") for half in (build("shr", x, 26), build("and", x, 2**26 - 1)))
+    top = build("shr", x, 26)
+    bottom = build("and", x, 2**26 - 1)
+    high = build("convert", top, kind="f64")
+    low = build("convert", bottom, kind="f64")
     return build("add", build("mul", high, 2.0**26), low)
 
 
@@ -77,20 +82,23 @@ def division_as_products(build: Builder, node: Node) -> Node | None:
     """A small integer over a constant, as observations often have."""
     if node.op != "fdiv" or not node.args[1].is_const or node.args[0].op != "convert":
         return None
-    x, integer = node.args[0], node.args[0].args[0]
-    factors = reciprocal_parts(node.args[1].attr, integer.interval, node.kind) if integer.kind == "int" else ()
+    x, divisor = node.args
+    integer = x.args[0]
+    factors = reciprocal_parts(divisor.attr, integer.interval, node.kind) if integer.kind == "int" else ()
+    if not factors:
+        return None
     products = [build("mul", x, factor) for factor in factors]
-    return build("add", *products) if len(products) == 2 else next(iter(products), None)
+    return build("add", *products) if len(products) == 2 else products[0]
 
 
-def _on_a_grid(build: Builder, node: Node) -> tuple[Node, int] | None:
+def _as_fixed_point(build: Builder, node: Node) -> tuple[Node, int] | None:
     """An integer and an exponent with `node` = integer * 2**exponent, and never -0, if that is plain to see."""
     if node.op == "convert" and node.args[0].kind == "int":
         return node.args[0], 0
     if node.op == "mul" and node.args[1].is_const and node.args[0].op == "convert":
         fraction, exponent = np.frexp(node.args[1].attr)
-        inner = _on_a_grid(build, node.args[0]) if fraction == 0.5 and abs(exponent) < 60 else None
-        return inner and (inner[0], int(exponent) - 1)
+        inner = _as_fixed_point(build, node.args[0]) if fraction == 0.5 and abs(exponent) < 60 else None
+        return None if inner is None else (inner[0], int(exponent) - 1)
     is_choice = node.op == "select" and node.args[1].is_const and node.args[2].is_const
     if not (is_choice or (node.op == "lookup" and len(node.attr) <= SMALL_TABLE)):
         return None
@@ -110,12 +118,17 @@ def sum_in_integers(build: Builder, node: Node) -> Node | None:
     """A float sum that never rounds, such as of flags or of small tables, in narrower and cheaper integers."""
     if node.op != "add" or not is_float(node.kind):
         return None
-    terms = [term for arg in node.args if (term := _on_a_grid(build, arg))]
-    exact = of_width(25 if node.kind == "f32" else 32)
-    if len(terms) < 2 or abs(terms[0][1] - terms[1][1]) > 31 or not all(contains(exact, x.interval) for x, _ in terms):
+    left = _as_fixed_point(build, node.args[0])
+    right = _as_fixed_point(build, node.args[1])
+    if left is None or right is None:
         return None
-    exponent = min(own for _, own in terms)
-    total = build("add", *(build("mul", integer, 2 ** (own - exponent)) for integer, own in terms))
+    a, a_exponent = left
+    b, b_exponent = right
+    exact = of_width(25 if node.kind == "f32" else 32)
+    if abs(a_exponent - b_exponent) > 31 or not contains(exact, a.interval) or not contains(exact, b.interval):
+        return None
+    exponent = min(a_exponent, b_exponent)
+    total = build("add", build("mul", a, 2 ** (a_exponent - exponent)), build("mul", b, 2 ** (b_exponent - exponent)))
     if not contains(exact, total.interval):
         return None
     return build("mul", build("convert", total, kind=node.kind), 2.0**exponent)
@@ -149,6 +162,7 @@ def table_in_a_word(build: Builder, node: Node) -> Node | None:
 
 
 def table_as_selects(build: Builder, node: Node) -> Node | None:
+    """A small table as a chain of selects, for hardware that cannot permute."""
     if node.op != "lookup" or len(node.attr) > SMALL_TABLE:
         return None
     result, *rest = (build.const(value, node.kind) for value in node.attr.values)

@@ -18,8 +18,8 @@ _STEPS = 2
 def check_masked_reset(game: Game, step: Routine, unchosen: Routine) -> None:
     """`unchosen` is what a reset does to a row outside its mask.
 
-    Writing such a row is harmless if it gets the value that it had, as when a distance is computed again from the
-    positions. So this refuses what surely undoes a step, and then tries the rest on a small batch.
+    It may write such a row with the value that the row already had, as when a distance is computed again from the
+    positions. So this refuses the writes that surely undo a step, and tests the others on a small batch.
     """
     stepped = {cell.field for cell in step.changed()} | {field for field, writes in step.arrays.items() if writes}
     written: list[tuple[str, tuple[Node, ...]]] = [
@@ -32,11 +32,13 @@ def check_masked_reset(game: Game, step: Routine, unchosen: Routine) -> None:
         if not any(node.op in ("state", "read") and node.attr.field in stepped for node in walk(values)):
             raise _outside_the_mask(game, field)
     with suppress(IndexError, RuntimeError):  # Random play may lead the rules to raise; that proves nothing here.
-        _try_it(game)
+        _compare_resets(game)
 
 
-def _try_it(game: Game) -> None:
-    runner, generator = game.runner(_ROWS), torch.Generator().manual_seed(0)
+def _compare_resets(game: Game) -> None:
+    """In random play, a masked reset must equal a full reset inside its mask, and change nothing outside it."""
+    runner = game.runner(_ROWS)
+    generator = torch.Generator().manual_seed(0)
     runner.bind({"seeds": rng.instance_seed_torch(0, torch.arange(_ROWS, device="cpu"))})
     runner.start(torch.ones(_ROWS, dtype=torch.bool, device="cpu"))
 
@@ -49,11 +51,11 @@ def _try_it(game: Game) -> None:
     for _ in range(_STEPS):
         runner.bind({name: tensor.clone() for name, tensor in state.items()})
         transition = runner.play(game.actions.sample(_ROWS, generator, runner.legal_mask()))
-        mask = (
-            transition.terminated | transition.truncated | (torch.rand(_ROWS, generator=generator, device="cpu") < 0.25)
-        )
+        also_reset = torch.rand(_ROWS, generator=generator, device="cpu") < 0.25
+        mask = transition.terminated | transition.truncated | also_reset
         before = runner.state()
-        everywhere, state = after_reset(before, torch.ones_like(mask)), after_reset(before, mask)
+        everywhere = after_reset(before, torch.ones_like(mask))
+        state = after_reset(before, mask)
         for name, tensor in state.items():
             if first_difference([name], [tensor[~mask]], [before[name][~mask]]):
                 raise _outside_the_mask(game, name)

@@ -8,7 +8,6 @@ import sys
 import threading
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +22,10 @@ _LARGE = 2**16
 GENERATORS = "random"  # The entry for Python's and NumPy's global generators.
 
 
-def fingerprint(rules: Any, shadows: Shadows, ignored: set[str]) -> dict[str, Any]:
+def fingerprint(rules: object, shadows: Shadows, ignored: set[str]) -> dict[str, object]:
     """A comparable summary of the rules' attributes, and of the class and global variables that they name."""
     named = {name for code in origins.methods(type(rules)) for name in code.co_names}
-    variables: dict[str, Any] = {}
+    variables: dict[str, object] = {}
     for base in reversed(type(rules).__mro__):
         variables |= {k: v for k, v in vars(sys.modules.get(base.__module__, base)).items() if k in named}
         variables |= {k: v for k, v in vars(base).items() if k in named}
@@ -42,10 +41,10 @@ def fingerprint(rules: Any, shadows: Shadows, ignored: set[str]) -> dict[str, An
     return {name: _summary(value, shadows, _DEPTH) for name, value in variables.items() if name not in ignored}
 
 
-def _summary(value: Any, shadows: Shadows, depth: int) -> Any:
+def _summary(value: object, shadows: Shadows, depth: int) -> object:
     if isinstance(value, Tensor):
         if shadows.is_traced(value):
-            return "traced"  # Any later use of it is caught by the tape.
+            return "traced"  # object later use of it is caught by the tape.
         if value.numel() > _LARGE or value.dtype == torch.bfloat16 or not value.is_cpu:
             return value.data_ptr(), version_counter(value)
         value = value.detach().numpy()
@@ -53,7 +52,8 @@ def _summary(value: Any, shadows: Shadows, depth: int) -> Any:
         return hashlib.sha256(value.tobytes()).digest()
     if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
         return repr(value)
-    if (state := _generator_state(value)) is not None:
+    state = _generator_state(value)
+    if state is not None:
         return state
     if depth == 0 or inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
         return None
@@ -65,8 +65,8 @@ def _summary(value: Any, shadows: Shadows, depth: int) -> Any:
     return {key: _summary(item, shadows, depth - 1) for key, item in items.items()}
 
 
-def _generator_state(value: Any) -> Any:
-    """Of a generator, or of the one whose method this is."""
+def _generator_state(value: object) -> object:
+    """The state of a random generator, or of the one whose method this is. None for anything else."""
     value = getattr(value, "__self__", None) if inspect.isroutine(value) else value
     if isinstance(value, random.Random):
         return object() if isinstance(value, random.SystemRandom) else value.getstate()

@@ -80,7 +80,7 @@ class Shadows:
     def is_traced(self, tensor: object) -> bool:
         """Whether its values depend on the state, the action or a tunable."""
         shadow = self.find(tensor)
-        return shadow is not None and shadow.handles is not None and tensor.numel() > 0
+        return isinstance(tensor, Tensor) and shadow is not None and shadow.handles is not None and tensor.numel() > 0
 
     def selection(self, tensor: object) -> Cells | None:
         shadow = self.find(tensor)

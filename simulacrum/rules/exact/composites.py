@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ _formula("log_softmax")(lambda x, dim, dtype=None, _stacklevel=0: x.to(dtype or 
 
 
 @_formula("logsumexp")
-def _logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
     x = x * 1.0
     top = x.amax(dim, True).nan_to_num(0, 0, 0)
     result = (x - top).exp().sum(dim, True).log() + top

@@ -1,0 +1,232 @@
+"""Runs the rules on one tiny batch under the tracer, and checks that each result treats all rows alike."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulacrum import rng
+from simulacrum.errors import RowsInteract
+from simulacrum.fuser.tracing import origins, python_state
+from simulacrum.fuser.tracing.origins import refusal
+from simulacrum.fuser.tracing.shadows import Shadows, kind_of
+from simulacrum.fuser.tracing.tape import TAGS, Cells, Tape
+from simulacrum.fuser.tracing.tracer import HostReads, Tracer
+from simulacrum.rules.game import Game
+
+_Result = TypeVar("_Result")
+
+# The hook that each phase of tracing calls. "first" is the reset of newly built rules, which may lack some state.
+HOOKS = {
+    "first": "_reset_instances",
+    "reset": "_reset_instances",
+    "step": "_step_impl",
+    "observe": "observe",
+}
+
+
+@dataclass
+class Recording:
+    """One call of one hook, as the ids of a row's elements."""
+
+    state: dict[str, np.ndarray]
+    outputs: list[np.ndarray]
+    faults: list[tuple[np.ndarray, Exception]]
+    conditions: list[tuple[np.ndarray, str]]
+
+    def arrays(self) -> list[np.ndarray]:
+        return [*self.state.values(), *self.outputs, *(ids for ids, _ in self.faults)]
+
+    def same_ids(self, other: "Recording") -> bool:
+        return [ids.tobytes() for ids in self.arrays()] == [ids.tobytes() for ids in other.arrays()]
+
+
+def first_divergence(tape: Tape, left: Sequence[np.ndarray], right: Sequence[np.ndarray]) -> str:
+    """The line at which two computations that should be the same first part ways."""
+
+    def first_difference(pairs: Iterable[tuple[int, int]]) -> tuple[int, int] | None:
+        return next(((int(a), int(b)) for a, b in pairs if a != b), None)
+
+    elements = (pair for x, y in zip(left, right, strict=False) for pair in zip(x, y, strict=False))
+    pair = first_difference(elements)
+    line = ""
+    while pair is not None:  # Follow the difference back, for as long as both sides apply the same operation.
+        a, b = pair
+        one = tape.entry_of(a)
+        other = tape.entry_of(b)
+        if other.operands or not line:
+            line = other.origin
+        if one.op != other.op or one.source is not None:
+            break
+        operands = zip(one.operands, other.operands, strict=False)
+        pair = first_difference((x[a - one.start], y[b - other.start]) for x, y in operands)
+    return line
+
+
+class Probe:
+    """The rules on a batch of `n`. Every call of a hook starts from fresh inputs, which stand for any state."""
+
+    def __init__(self, game: Game, tape: Tape, n: int, arange_lengths: set[int] | None) -> None:
+        self.game = game
+        self.tape = tape
+        self.n = n
+        self._input_names = {"keys", *game.fields, *game.shared}
+        self.shadows = Shadows(tape)
+        self.tracer = Tracer(self.shadows, n, arange_lengths)
+        self.recordings: dict[str, list[Recording]] = {phase: [] for phase in HOOKS}
+        self.python_changes: set[str] = set()  # The Python variables that changed between steps.
+
+    def run(self, phases: Sequence[str]) -> None:
+        """Build the rules, reset them, and then record these phases in order."""
+        game = self.game
+        self.tracer.may_draw = True  # Tables may be drawn once; the two probes must then agree on them.
+        with self.tracer:
+            self.runner = game.runner(self.n)
+        self.recordings["first"].append(self._record("first", ["seeds", "episodes", *game.row_tunables], self._start))
+        self.tracer.may_draw = False
+        calls = {"step": self._play, "reset": self._start, "observe": self._observe}
+        after_steps = []
+        for phase in phases:
+            self.recordings[phase].append(self._record(phase, list(game.fields), calls[phase]))
+            if phase == "step":
+                after_steps.append(python_state.fingerprint(self.runner.rules, self.shadows, self._input_names))
+        # What the first reset or observation builds lazily is absent at first, and that is no change.
+        for before, after in pairwise(after_steps):
+            self.python_changes |= {name for name in before.keys() & after.keys() if before[name] != after[name]}
+
+    def partial_reset(self) -> Recording:
+        """What a reset does to a row outside its mask."""
+        mask = torch.ones(self.n, dtype=torch.bool, device="cpu")
+        mask[-1] = False
+        self._run("reset", list(self.game.fields), lambda: self.runner.start(mask))
+        state = {name: self.shadows.read(getattr(self.runner.rules, name)).handles for name in self.game.fields}
+        return Recording({name: handles[-1].reshape(-1) // TAGS for name, handles in state.items()}, [], [], [])
+
+    def constants(self) -> dict[str, Tensor]:
+        """The rules' tensor attributes that depend neither on inputs nor on the rows' numbers."""
+        return {
+            name: value
+            for name, value in vars(self.runner.rules).items()
+            if isinstance(value, Tensor) and name not in self._input_names and self.shadows.find(value) is None
+        }
+
+    def _start(self) -> list[Tensor]:
+        self.runner.start(torch.ones(self.n, dtype=torch.bool, device="cpu"))
+        return []
+
+    def _play(self) -> list[Tensor]:
+        """With a legal mask, the last result is whether the action was legal."""
+        allowed = [self.runner.allows(self.actions)] if self.game.masked else []
+        return [*self.runner.play(self.actions).tensors(), *allowed]
+
+    def _observe(self) -> list[Tensor]:
+        return self.runner.view()
+
+    def _input(self, op: str, name: str | None, shape: Sequence[int], dtype: torch.dtype, rows: int | None) -> Tensor:
+        if 0 in shape:
+            return torch.empty(shape if rows is None else (rows, *shape), dtype=dtype, device="cpu")
+        return self.shadows.tensor(self.tape.input(op, kind_of(dtype), name, shape, rows), dtype)
+
+    def _run(self, phase: str, fields: Sequence[str], call: Callable[[], _Result]) -> _Result:
+        """Make the call on fresh inputs."""
+        game = self.game
+        shadows = self.shadows
+        rules = self.runner.rules
+        line = origins.line_of_hook(game.rules, HOOKS[phase])
+        self._expire()
+        self.tape.reordering_line = ""
+        shadows.faults = []
+        shadows.conditions = []
+        inputs = {name: self._input("state", name, *game.fields[name], self.n) for name in fields}
+        shared = {name: self._input("shared", name, x.shape, x.dtype, None) for name, x in game.shared.items()}
+        self.runner.bind(inputs | shared)
+        self.actions = self._input("action", None, game.actions.shape, game.actions.dtype, self.n)
+        untouched = {name: shadows.read(tensor).handles for name, tensor in shared.items()}
+        try:
+            with self.tracer:
+                rules.keys = rng.episode_key_torch(rules.seeds, rules.episodes)
+                with HostReads(shadows):
+                    outputs = call()
+        except (RuntimeError, IndexError) as error:
+            raise refusal(
+                f"the rules fail on a batch of {self.n}, so rows are not independent: {error}", line
+            ) from error
+        with self.tracer:
+            keys = rng.episode_key_torch(rules.seeds, rules.episodes)
+        untouched["keys"] = shadows.read(keys).handles
+        for name, handles in untouched.items():
+            if not np.array_equal(shadows.read(getattr(rules, name)).handles, handles):
+                raise refusal(f"the rules may not change self.{name}", origins.line_that_changes(game.rules, name))
+        game.check_state(self.runner.state())
+        return outputs
+
+    def _record(self, phase: str, fields: Sequence[str], call: Callable[[], list[Tensor]]) -> Recording:
+        outputs = self._run(phase, fields, call)
+        line = origins.line_of_hook(self.game.rules, HOOKS[phase])
+        return Recording(
+            state={name: self._row(getattr(self.runner.rules, name), line) for name in self.game.fields},
+            outputs=[self._row(tensor, line) for tensor in outputs],
+            faults=[(self._fault_ids(happened, line), error) for happened, error in self.shadows.faults],
+            conditions=[(np.unique(truth.handles // TAGS), origin) for truth, origin in self.shadows.conditions],
+        )
+
+    def _expire(self) -> None:
+        """Mark the last call's tensors as stale, each with the attribute that holds it, for the error to name."""
+        names = {
+            id(self.shadows.find(tensor)): name
+            for name, tensor in _tensor_attributes(self.runner.rules)
+            if name not in self._input_names
+        }
+        self.shadows.expire(lambda shadow: names.get(id(shadow), ""))
+
+    def _row(self, tensor: Tensor, line: str) -> np.ndarray:
+        """The ids of any one row's elements, once all rows are seen to be alike."""
+        if self.shadows.selection(tensor) is not None:
+            raise refusal(
+                "a tensor picked by a mask is kept or returned; its size depends on data. Use torch.where",
+                line,
+            )
+        if tensor.numel() == 0:
+            raise refusal("an empty state field or output cannot be fused. Leave it out", line)
+        shadow = self.shadows.find(tensor)
+        if shadow is not None and shadow.row_numbers_line:
+            raise uneven_rows(shadow.row_numbers_line)
+        ids, tags = np.divmod(self.shadows.read(tensor).handles.reshape(self.n, -1), TAGS)
+        if ((tags != 0) & (tags != np.arange(1, self.n + 1)[:, None])).any():
+            raise self.tape.mixing(line)
+        for other in ids[1:]:
+            if (other != ids[0]).any():
+                raise uneven_rows(self.tape.reordering_line or first_divergence(self.tape, [ids[0]], [other]) or line)
+        return ids[0]
+
+    def _fault_ids(self, happened: Cells, line: str) -> np.ndarray:
+        ids, tags = np.divmod(happened.handles.ravel(), TAGS)
+        by_row = [np.unique(ids[(tags == 0) | (tags == row + 1)]) for row in range(self.n)]
+        if not all(np.array_equal(by_row[0], other) for other in by_row):
+            raise uneven_rows(self.tape.reordering_line or line)
+        return by_row[0]
+
+
+def uneven_rows(line: str) -> Exception:
+    return refusal(
+        "this treats rows differently, so an instance would depend on its row's number. Draw per-row values from "
+        "self.keys or self.seeds, or list them in tunable_tensors()",
+        line,
+        RowsInteract,
+    )
+
+
+def _tensor_attributes(rules: object) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor that is an attribute, or an item of one, with the attribute's name."""
+    for name, value in vars(rules).items():
+        if isinstance(value, dict):
+            items = list(value.values())
+        elif isinstance(value, list | tuple):
+            items = list(value)
+        else:
+            items = [value]
+        yield from ((name, item) for item in items if isinstance(item, Tensor))
