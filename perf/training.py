@@ -60,7 +60,10 @@ def trained(run: Run, seed: int) -> tuple[dict[str, Any], float]:
 def _number(entry: dict[str, float], error: bool = False) -> str:
     value = entry["mean_return"]
     digits = max(0, 2 - math.floor(math.log10(abs(value) or 1)))
-    return f"{value:,.{digits}f}" + f" ± {entry['standard_error']:,.{digits}f}" * error
+    text = f"{value:,.{digits}f}"
+    if error:
+        text += f" ± {entry['standard_error']:,.{digits}f}"
+    return text
 
 
 def _outcome(result: dict[str, Any]) -> str:
@@ -75,26 +78,33 @@ def _outcome(result: dict[str, Any]) -> str:
 
 def rows() -> Iterator[list[str]]:
     for run in RUNS:
-        results, seconds = zip(*(trained(run, seed) for seed in range(run.seeds)), strict=True)
-        span = " to ".join(dict.fromkeys(f"{x:.0f}" for x in (min(seconds), max(seconds))))
-        name = f"`{run.arguments}`" + ", on two processes" * bool(run.launcher)
-        print(
-            row := [name, run.target, "; ".join(map(_outcome, results)), span, rate(results[0]["steps_per_second"])],
-            flush=True,
-        )
+        results = []
+        seconds = []
+        for seed in range(run.seeds):
+            result, took = trained(run, seed)
+            results.append(result)
+            seconds.append(took)
+        fastest = f"{min(seconds):.0f}"
+        slowest = f"{max(seconds):.0f}"
+        span = fastest if fastest == slowest else f"{fastest} to {slowest}"
+        name = f"`{run.arguments}`, on two processes" if run.launcher else f"`{run.arguments}`"
+        row = [name, run.target, "; ".join(map(_outcome, results)), span, rate(results[0]["steps_per_second"])]
+        print(row, flush=True)
         yield row
 
 
 def seconds_to_475() -> Iterator[list[str]]:
-    """Until the episodes that ended in a round first average 475, from the first round's start. Compiling is apart."""
+    """The time until a round's episodes first average 475. The first round, which compiles, is timed separately."""
     torch.set_num_threads(2)
     for name, build in (("simulacrum", lambda config: our_round(config, CPU)), ("JAX", jax_round)):
-        firsts, times = [], []
+        first_round_seconds = []
+        times = []
         for seed in range(3):
             config = PPOConfig(seed=seed).filled(defaults_for("ppo", "cartpole", {}))
-            started, play = time.perf_counter(), build(config)
+            started = time.perf_counter()
+            play = build(config)
             play()
-            firsts.append(time.perf_counter() - started)
+            first_round_seconds.append(time.perf_counter() - started)
             reached = any(play() >= 475 for _ in range(config.steps // (config.num_envs * config.horizon)))
-            times.append(f"{time.perf_counter() - started - firsts[-1]:.2f}" if reached else "never")
-        yield [name, ", ".join(times), f"{firsts[0]:.1f}"]
+            times.append(f"{time.perf_counter() - started - first_round_seconds[-1]:.2f}" if reached else "never")
+        yield [name, ", ".join(times), f"{first_round_seconds[0]:.1f}"]

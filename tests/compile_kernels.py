@@ -38,7 +38,17 @@ from .random_programs import random_rules
 
 SMALL, LARGE = 4096, 2**24
 # Their constants change what they do, so several builds of each are compiled.
-VARIED = ("sample", "policy_slopes", "advantages", "add", "gather", "player", "move", "from_tokens", "to_tokens")
+VARIED = (
+    "sample_actions",
+    "policy_loss_gradient",
+    "compute_gae",
+    "add",
+    "gather",
+    "player",
+    "move",
+    "from_tokens",
+    "to_tokens",
+)
 CPU_ONLY = ("pack_weights", "unpack_gradient")
 
 

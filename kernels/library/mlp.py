@@ -6,9 +6,9 @@ though never on the number of threads.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +18,16 @@ from ..cpu.code import Function, Module, vector_type
 from ..cpu.tensor_function import TensorFunction
 
 TILE = 64
-# Past these, a layer no longer stays in cache, and torch's own products are as quick.
-WIDEST_INPUT, WIDEST_LAYER = 1024, 512
-# Each function's arguments. `forward` is `predict` that also keeps the activations, for `backward`.
+# Past these, a layer does not stay in cache, and torch's own matrix products are as quick.
+MAX_INPUT_WIDTH, MAX_HIDDEN_WIDTH = 1024, 512
+# Each function's arguments. `forward` is `predict` that also saves the activations, for `backward`.
 POINTERS = {
     "predict": ["packed", "inputs", "rows", "outputs"],
-    "forward": ["packed", "inputs", "rows", "outputs", "kept"],
-    "backward": ["packed", "kept", "slopes", "span", "gradients"],
+    "forward": ["packed", "inputs", "rows", "outputs", "activations"],
+    "backward": ["packed", "activations", "output_gradient", "row_counts", "gradients"],
 }
+
+_Index = int | str  # A constant, or the name of an LLVM value.
 
 
 class Matrix(NamedTuple):
@@ -38,85 +40,111 @@ class Matrix(NamedTuple):
         return Matrix(self.pointer, self.column_stride, self.row_stride)
 
 
-class Shape:
-    """Where everything lies, in floats. Rows are padded with zeros to whole vectors."""
+class WeightLayout:
+    """Where each layer lies in the packed weights, counted in floats. Rows are padded with zeros to whole vectors.
+
+    The weights and biases come first, and a packed gradient has just that part. The transposed weights follow.
+    """
 
     def __init__(self, sizes: Sequence[int], machine: Machine) -> None:
-        self.sizes, self.lanes = list(sizes), machine.vector_bits // 32
+        self.sizes = list(sizes)
+        self.lanes = machine.vector_bits // 32
         self.padded = [-(-size // self.lanes) * self.lanes for size in sizes]
         # A stride that is a multiple of 256 bytes would crowd a column into a quarter of the cache's sets.
-        self.strides = [size + 16 * (size % 64 == 0) for size in self.padded]
-        self.weights, self.biases, self.transposes = [], [], []
+        self.strides = [size + 16 if size % 64 == 0 else size for size in self.padded]
+        self.weight_starts: list[int] = []
+        self.bias_starts: list[int] = []
+        self.transpose_starts: list[int] = []
         end = 0
         for stride, outputs in zip(self.strides, self.padded[1:], strict=False):
-            self.weights.append(end)
-            self.biases.append(end + outputs * stride)
+            self.weight_starts.append(end)
+            self.bias_starts.append(end + outputs * stride)
             end += outputs * stride + outputs
         self.gradient_size = end
         for inputs, stride in zip(sizes, self.strides[1:], strict=False):
-            self.transposes.append(end)
+            self.transpose_starts.append(end)
             end += inputs * stride
         self.packed_size = end
-        self.kept_size = TILE * sum(self.strides[:-1])
+        self.tile_activations_size = TILE * sum(self.strides[:-1])
         self.operations = sum(a * b for a, b in pairwise(self.padded))
 
-    def sources(self) -> Tensor:
-        """For each packed float, its place among the weights and biases joined in order, or -1."""
-        places, start = torch.full((self.packed_size,), -1, device="cpu"), 0
+    def weight_indices(self) -> Tensor:
+        """For each packed float, its index among the weights and biases joined in order, or -1 for padding."""
+        indices = torch.full((self.packed_size,), -1, device="cpu")
+        start = 0
         for layer, (inputs, outputs) in enumerate(pairwise(self.sizes)):
-            numbers = torch.arange(start, start := start + (inputs + 1) * outputs, device="cpu")
-            weight, bias = numbers[:-outputs].view(outputs, inputs), numbers[-outputs:]
-            places.as_strided((outputs, inputs), (self.strides[layer], 1), self.weights[layer]).copy_(weight)
-            places.as_strided((outputs, inputs), (1, self.strides[layer + 1]), self.transposes[layer]).copy_(weight)
-            places[self.biases[layer] :][:outputs] = bias
-        return places
+            end = start + (inputs + 1) * outputs
+            numbers = torch.arange(start, end, device="cpu")
+            weight = numbers[:-outputs].view(outputs, inputs)
+            indices.as_strided(weight.shape, (self.strides[layer], 1), self.weight_starts[layer]).copy_(weight)
+            indices.as_strided(weight.shape, (1, self.strides[layer + 1]), self.transpose_starts[layer]).copy_(weight)
+            indices[self.bias_starts[layer] :][:outputs] = numbers[-outputs:]
+            start = end
+        return indices
 
 
 class _Emitter:
-    def __init__(self, code: Function, shape: Shape) -> None:
-        self.code, self.shape, self.vector = code, shape, vector_type("f32", shape.lanes)
+    def __init__(self, code: Function, layout: WeightLayout) -> None:
+        self.code = code
+        self.layout = layout
+        self.vector = vector_type("f32", layout.lanes)
 
-    def at(self, matrix: Matrix, row: Any, column: Any = 0) -> str:
-        pointer = matrix.pointer
-        for index, stride in ((row, matrix.row_stride), (column, matrix.column_stride)):
-            pointer = self.code.offset(pointer, "f32", index and self.code.i64("mul", index, stride))
-        return pointer
+    def scaled(self, index: _Index, factor: int) -> _Index:
+        return 0 if index == 0 else self.code.i64("mul", index, factor)
 
-    def moved(self, matrix: Matrix, row: Any, column: Any = 0) -> Matrix:
-        return matrix._replace(pointer=self.at(matrix, row, column))
+    def address(self, matrix: Matrix, row: _Index, column: _Index = 0) -> str:
+        pointer = self.code.offset(matrix.pointer, "f32", self.scaled(row, matrix.row_stride))
+        return self.code.offset(pointer, "f32", self.scaled(column, matrix.column_stride))
 
-    def packed(self, base: str, start: int, stride: int) -> Matrix:
+    def submatrix(self, matrix: Matrix, row: _Index, column: _Index = 0) -> Matrix:
+        return matrix._replace(pointer=self.address(matrix, row, column))
+
+    def matrix_at(self, base: str, start: int, stride: int) -> Matrix:
         return Matrix(self.code.offset(base, "f32", start), stride)
 
-    def activations(self, start: str) -> list[Matrix]:
+    def layer_inputs(self, tile_activations: str) -> list[Matrix]:
         """One tile's input to each layer."""
-        strides = self.shape.strides[:-1]
-        return [self.packed(start, TILE * sum(strides[:layer]), stride) for layer, stride in enumerate(strides)]
+        strides = self.layout.strides[:-1]
+        return [
+            self.matrix_at(tile_activations, TILE * sum(strides[:layer]), stride)
+            for layer, stride in enumerate(strides)
+        ]
 
-    def product(
+    def matmul(
         self,
         out: Matrix,
         a: Matrix,
         b: Matrix,
         sizes: tuple[int, int, int],
-        start: Matrix | None,
-        gate: Matrix | str | None = None,
+        *,
+        add: Matrix | None = None,
+        relu: bool = False,
+        where_positive: Matrix | None = None,
     ) -> None:
-        """out = start + a @ b, for `sizes` of rows, inner and columns.
+        """out = add + a @ b, where `sizes` are the rows of `a`, its columns, and the columns of `b`.
 
-        With a `gate`, which is a matrix or "itself", it is zero where that is not positive.
+        `relu` applies ReLU to the result. `where_positive` applies ReLU's derivative: the result is zero wherever that
+        matrix is not positive.
         """
         rows, inner, columns = sizes
-        lanes = self.shape.lanes
-        registers, widest = (24, 4) if lanes == 16 else (12, 2)
-        for column, vectors in self._pieces(columns // lanes, widest):
-            offset = column and self.code.i64("mul", column, lanes)
-            for row, height in self._pieces(rows, min(8, registers // vectors)):
-                corner = [self.moved(x, row, offset) if isinstance(x, Matrix) else x for x in (out, start, gate)]
-                self._block(self.moved(a, row), self.moved(b, 0, offset), (height, inner, vectors), *corner)
+        lanes = self.layout.lanes
+        accumulators = 24 if lanes == 16 else 12
+        max_vectors = 4 if lanes == 16 else 2
+        for first_vector, vectors in self._pieces(columns // lanes, max_vectors):
+            column = self.scaled(first_vector, lanes)
+            for row, height in self._pieces(rows, min(8, accumulators // vectors)):
+                self._block(
+                    out=self.submatrix(out, row, column),
+                    add=self.submatrix(add, row, column) if add else None,
+                    where_positive=self.submatrix(where_positive, row, column) if where_positive else None,
+                    a=self.submatrix(a, row),
+                    b=self.submatrix(b, 0, column),
+                    sizes=(height, inner, vectors),
+                    relu=relu,
+                )
 
-    def _pieces(self, count: int, size: int) -> Any:
-        """A loop over whole pieces, and then what is left: each as its start and its size."""
+    def _pieces(self, count: int, size: int) -> Iterator[tuple[_Index, int]]:
+        """Emits a loop over whole pieces, and then the remainder. Yields the start and the size of each."""
         whole = count - count % size
         if whole:
             with self.code.loop(0, whole, size) as start:
@@ -124,102 +152,140 @@ class _Emitter:
         if count % size:
             yield whole, count % size
 
-    def _block(self, a: Matrix, b: Matrix, sizes: tuple[int, int, int], out: Any, start: Any, gate: Any) -> None:
-        """As much of a product as the registers hold."""
-        code, vector, lanes = self.code, self.vector, self.shape.lanes
+    def _block(
+        self,
+        out: Matrix,
+        a: Matrix,
+        b: Matrix,
+        sizes: tuple[int, int, int],
+        add: Matrix | None,
+        relu: bool,
+        where_positive: Matrix | None,
+    ) -> None:
+        """As much of a `matmul` as the registers hold. The last of its `sizes` counts vectors."""
+        code = self.code
+        vector = self.vector
+        lanes = self.layout.lanes
         height, inner, vectors = sizes
-        cells = [(row, column * lanes) for row in range(height) for column in range(vectors)]
-        sums = {
-            cell: code.variable(vector, code.load(vector, self.at(start, *cell)) if start else "zeroinitializer")
-            for cell in cells
-        }
+        columns = range(0, vectors * lanes, lanes)
+        sums = {}
+        for row in range(height):
+            for column in columns:
+                initial = code.load(vector, self.address(add, row, column)) if add else "zeroinitializer"
+                sums[row, column] = code.variable(vector, initial)
+
         for first, count in self._pieces(inner, 4):
-            left, right = self.moved(a, 0, first), self.moved(b, first)
+            left = self.submatrix(a, 0, first)
+            right = self.submatrix(b, first)
             for step in range(count):
-                loaded = {c: code.load(vector, self.at(right, step, c)) for c in range(0, vectors * lanes, lanes)}
+                loaded = {column: code.load(vector, self.address(right, step, column)) for column in columns}
                 for row in range(height):
-                    factor = code.splat("f32", lanes, code.load("f32", self.at(left, row, step)))
+                    factor = code.splat("f32", lanes, code.load("f32", self.address(left, row, step)))
                     for column, other in loaded.items():
                         operands = [(vector, x) for x in (factor, other, code.load(vector, sums[row, column]))]
-                        code.store(
-                            vector, code.intrinsic(f"llvm.fmuladd.v{lanes}f32", vector, *operands), sums[row, column]
-                        )
-        for cell in cells:
-            value = code.load(vector, sums[cell])
-            if gate:  # As in torch, a NaN goes through.
-                tested = value if gate == "itself" else code.load(vector, self.at(gate, *cell))
-                shut = code(f"fcmp ole {vector} {tested}, zeroinitializer")
-                value = code(f"select {vector_type('i1', lanes)} {shut}, {vector} zeroinitializer, {vector} {value}")
-            code.store(vector, value, self.at(out, *cell))
+                        total = code.intrinsic(f"llvm.fmuladd.v{lanes}f32", vector, *operands)
+                        code.store(vector, total, sums[row, column])
 
-    def fill(self, tile: Matrix, layer: int, count: str, source: Callable[[str], str]) -> None:
+        for (row, column), accumulator in sums.items():
+            value = code.load(vector, accumulator)
+            if relu:
+                value = self._zero_unless_positive(value, value)
+            elif where_positive:
+                value = self._zero_unless_positive(value, code.load(vector, self.address(where_positive, row, column)))
+            code.store(vector, value, self.address(out, row, column))
+
+    def _zero_unless_positive(self, value: str, tested: str) -> str:
+        """As in torch's ReLU, a NaN in `tested` lets the value through."""
+        flags = vector_type("i1", self.layout.lanes)
+        is_off = self.code(f"fcmp ole {self.vector} {tested}, zeroinitializer")
+        return self.code(f"select {flags} {is_off}, {self.vector} zeroinitializer, {self.vector} {value}")
+
+    def load_tile(self, tile: Matrix, layer: int, count: str, row_address: Callable[[str], str]) -> None:
         """Copies `count` rows into a tile, and zeroes the padding and the other rows."""
-        code, size, padded = self.code, self.shape.sizes[layer], self.shape.padded[layer]
+        code = self.code
+        size = self.layout.sizes[layer]
+        padded = self.layout.padded[layer]
         with code.loop(0, count) as row:
             if padded > size:
-                code.store(self.vector, "zeroinitializer", self.at(tile, row, padded - self.shape.lanes))
-            code.copy(self.at(tile, row), source(row), 4 * size)
+                code.store(self.vector, "zeroinitializer", self.address(tile, row, padded - self.layout.lanes))
+            code.copy(self.address(tile, row), row_address(row), 4 * size)
         with code.loop(count, TILE) as row:
-            code.zero(self.at(tile, row), 4 * padded)
+            code.zero(self.address(tile, row), 4 * padded)
 
-    def forward(self, keep: bool) -> None:
-        code, shape = self.code, self.shape
-        last, spare = len(shape.sizes) - 2, None if keep else code.stack("f32", shape.kept_size)
-        result = Matrix(code.stack("f32", TILE * shape.strides[-1]), shape.strides[-1])
+    def forward(self, save_activations: bool) -> None:
+        code = self.code
+        layout = self.layout
+        last_layer = len(layout.sizes) - 2
+        scratch = None if save_activations else code.stack("f32", layout.tile_activations_size)
+        result = Matrix(code.stack("f32", TILE * layout.strides[-1]), layout.strides[-1])
         with code.loop("%begin", "%end", TILE) as first:
             count = code.i64("smin", code.i64("sub", "%end", first), TILE)
-            layers = [*self.activations(spare or self._kept(first)), result]
+            tiles = [*self.layer_inputs(scratch or self._saved_activations(first)), result]
 
-            def source(row: str) -> str:
+            def input_address(row: str) -> str:
                 chosen = code.load("i64", code.offset("%rows", "i64", code.i64("add", first, row)))
-                return self.at(Matrix("%inputs", shape.sizes[0]), chosen)
+                return self.address(Matrix("%inputs", layout.sizes[0]), chosen)
 
-            self.fill(layers[0], 0, count, source)
-            for layer, (inputs, outputs) in enumerate(pairwise(layers)):
-                weight = self.packed("%packed", shape.transposes[layer], shape.strides[layer + 1])
-                sizes = TILE, shape.sizes[layer], shape.padded[layer + 1]
-                bias = self.packed("%packed", shape.biases[layer], 0)
-                self.product(outputs, inputs, weight, sizes, bias, "itself" if layer < last else None)
+            self.load_tile(tiles[0], 0, count, input_address)
+            for layer, (inputs, outputs) in enumerate(pairwise(tiles)):
+                weight = self.matrix_at("%packed", layout.transpose_starts[layer], layout.strides[layer + 1])
+                bias = self.matrix_at("%packed", layout.bias_starts[layer], 0)
+                sizes = TILE, layout.sizes[layer], layout.padded[layer + 1]
+                self.matmul(outputs, inputs, weight, sizes, add=bias, relu=layer < last_layer)
             with code.loop(0, count) as row:
-                target = self.at(Matrix("%outputs", shape.sizes[-1]), code.i64("add", first, row))
-                code.copy(target, self.at(result, row), 4 * shape.sizes[-1])
+                target = self.address(Matrix("%outputs", layout.sizes[-1]), code.i64("add", first, row))
+                code.copy(target, self.address(result, row), 4 * layout.sizes[-1])
 
     def backward(self) -> None:
-        """An item is a part of the batch, with a gradient of its own. `%span` is the rows in all, and in a part."""
-        code, shape = self.code, self.shape
-        total, per_part = (code.load("i64", code.offset("%span", "i64", at)) for at in range(2))
-        slopes = [Matrix(code.stack("f32", TILE * stride), stride) for stride in shape.strides[1:]]
-        one = code.variable("f32", 1.0)
-        with code.loop("%begin", "%end") as part:
-            gradient = self.at(Matrix("%gradients", shape.gradient_size), part)
-            code.zero(gradient, 4 * shape.gradient_size)
-            begin = code.i64("mul", part, per_part)
-            end = code.i64("smin", code.i64("add", begin, per_part), total)
-            with code.loop(begin, end, TILE) as first:
-                given = self.moved(Matrix("%slopes", shape.sizes[-1]), first)
-                self.fill(
-                    slopes[-1], -1, code.i64("smin", code.i64("sub", end, first), TILE), lambda row: self.at(given, row)
-                )
-                for layer, inputs in reversed(list(enumerate(self.activations(self._kept(first))))):
-                    slope, stride, width = slopes[layer], shape.strides[layer], shape.padded[layer]
-                    weights, biases = (self.packed(gradient, x[layer], stride) for x in (shape.weights, shape.biases))
-                    outputs = shape.sizes[layer + 1]
-                    self.product(weights, slope.transposed, inputs, (outputs, TILE, width), weights)
-                    self.product(biases, Matrix(one, 0, 0), slope, (1, TILE, shape.padded[layer + 1]), biases)
-                    if layer:
-                        weight = self.packed("%packed", shape.weights[layer], stride)
-                        self.product(slopes[layer - 1], slope, weight, (TILE, outputs, width), None, inputs)
+        """Each work item is a part of the batch, and writes a gradient of its own.
 
-    def _kept(self, first: str) -> str:
-        return self.at(Matrix("%kept", self.shape.kept_size // TILE), first)
+        `%row_counts` holds the number of rows in the batch, and then the number in one part.
+        """
+        code = self.code
+        layout = self.layout
+        total_rows = code.load("i64", code.offset("%row_counts", "i64", 0))
+        rows_per_part = code.load("i64", code.offset("%row_counts", "i64", 1))
+        # For one tile, the gradient with respect to each layer's output.
+        deltas = [Matrix(code.stack("f32", TILE * stride), stride) for stride in layout.strides[1:]]
+        ones = Matrix(code.variable("f32", 1.0), 0, 0)
+        with code.loop("%begin", "%end") as part:
+            gradient = self.address(Matrix("%gradients", layout.gradient_size), part)
+            code.zero(gradient, 4 * layout.gradient_size)
+            begin = code.i64("mul", part, rows_per_part)
+            end = code.i64("smin", code.i64("add", begin, rows_per_part), total_rows)
+            with code.loop(begin, end, TILE) as first:
+                output_gradient = self.submatrix(Matrix("%output_gradient", layout.sizes[-1]), first)
+                count = code.i64("smin", code.i64("sub", end, first), TILE)
+                self.load_tile(deltas[-1], -1, count, lambda row: self.address(output_gradient, row))
+                layer_inputs = self.layer_inputs(self._saved_activations(first))
+                for layer in reversed(range(len(layer_inputs))):
+                    inputs = layer_inputs[layer]
+                    delta = deltas[layer]
+                    stride = layout.strides[layer]
+                    width = layout.padded[layer]
+                    outputs = layout.sizes[layer + 1]
+                    weight_gradient = self.matrix_at(gradient, layout.weight_starts[layer], stride)
+                    bias_gradient = self.matrix_at(gradient, layout.bias_starts[layer], stride)
+                    self.matmul(weight_gradient, delta.transposed, inputs, (outputs, TILE, width), add=weight_gradient)
+                    self.matmul(bias_gradient, ones, delta, (1, TILE, layout.padded[layer + 1]), add=bias_gradient)
+                    if layer > 0:
+                        weight = self.matrix_at("%packed", layout.weight_starts[layer], stride)
+                        self.matmul(deltas[layer - 1], delta, weight, (TILE, outputs, width), where_positive=inputs)
+
+    def _saved_activations(self, first_row: str) -> str:
+        return self.address(Matrix("%activations", self.layout.tile_activations_size // TILE), first_row)
 
 
 @functools.cache
 def compiled(sizes: tuple[int, ...], machine: Machine, name: str) -> TensorFunction:
-    """One of the functions in `POINTERS`."""
+    """One of the functions in `POINTERS`, for a network with these layer sizes."""
     pointers = POINTERS[name]
+    layout = WeightLayout(sizes, machine)
     module = Module()
     with tensor_function.defining(module, pointers, grain=1 if name == "backward" else TILE) as code:
-        emitter = _Emitter(code, Shape(sizes, machine))
-        emitter.backward() if name == "backward" else emitter.forward(keep=name == "forward")
-    return TensorFunction(module, machine, len(pointers), emitter.shape.operations // 2)
+        emitter = _Emitter(code, layout)
+        if name == "backward":
+            emitter.backward()
+        else:
+            emitter.forward(save_activations=name == "forward")
+    return TensorFunction(module, machine, len(pointers), layout.operations // 2)

@@ -1,11 +1,13 @@
-"""Lane kernels between a network's outputs and actions: sampling, and the slopes of the learners' losses.
+"""Lane kernels between a network's outputs and actions: sampling, and the gradients of the learners' losses.
 
-A row of an actor's output, its head, is laid out as `ActionHead` says.
+One row of an actor's output is called its head, and is laid out as `ActionHead` says. A kernel named for a loss writes
+the gradient of that loss with respect to the network's outputs, and the network's backward pass starts from there.
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import NamedTuple
 
 from simulacrum import math as exact
 from simulacrum import rng
@@ -14,291 +16,373 @@ from simulacrum.math.primitives import MIX_INCREMENT, top_bits
 from ..lanes import Array, Lane, Lanes, kernel
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
-LOG_SPREAD_RANGE = (-5.0, 2.0)
+MIN_LOG_STD, MAX_LOG_STD = -5.0, 2.0
+_MIN_SHIFTED_LOGIT = -87.0  # The exponential of anything lower is a subnormal number, which is slow.
+_MAX_LOG_RATIO = 20.0
+_LOW_24_BITS = 2**24 - 1
 
 
 class ActionHead(NamedTuple):
-    """The logits of each choice in turn, or `reals` means and then as many logs of a factor on their spread.
+    """The logits of each discrete action in turn, or the means and then the log standard deviations of continuous ones.
 
-    In a mixed batch it has both, over the same entries, and each row uses one kind.
+    In a mixed batch it has both kinds, over the same entries, and each row uses one kind.
     """
 
-    choices: tuple[int, ...] = ()
-    reals: int = 0
+    discrete_sizes: tuple[int, ...] = ()
+    continuous_dims: int = 0
 
     @property
     def width(self) -> int:
-        return max(sum(self.choices), 2 * self.reals)
+        return max(sum(self.discrete_sizes), 2 * self.continuous_dims)
 
 
 class Softmax:
-    """Over the legal ones among `size` logits. With none legal, or a NaN or infinite largest, all weights are 0."""
+    """A categorical distribution over the legal ones among `size` logits.
 
-    def __init__(self, k: Lanes, size: int, logit: Any, legal: Any = None) -> None:
-        self.k, self.size, self._logit, self._legal = k, size, logit, legal
-        largest = k.variable(-math.inf)
+    It is not `usable`, and all its weights are 0, if no action is legal or the largest logit is NaN or infinite.
+    """
+
+    def __init__(
+        self, k: Lanes, size: int, logit: Callable[[int | Lane], Lane], legal: Callable[[int | Lane], Lane] | None
+    ) -> None:
+        self.k = k
+        self.size = size
+        self._logit = logit
+        self._legal = legal
+        max_logit = k.variable(-math.inf)
         for j in k.range(size):
-            x = self.logit(j)
-            largest.value = k.where((x > largest.value) | (x != x), x, largest.value)
-        self.largest = largest.value
-        self.usable = abs(self.largest) < math.inf
-        total, moment = k.variable(0.0), k.variable(0.0)
+            x = self.masked_logit(j)
+            max_logit.value = k.where((x > max_logit.value) | (x != x), x, max_logit.value)
+        self.max_logit = max_logit.value
+        self.usable = abs(self.max_logit) < math.inf
+        total = k.variable(0.0)
+        weighted_logits = k.variable(0.0)
         for j in k.range(size):
-            shifted, weight = self.weigh(j)
+            shifted, weight = self.shifted_logit_and_weight(j)
             total.value += weight
-            moment.value += weight * shifted
+            weighted_logits.value += weight * shifted
         self.total = k.where(self.usable, total.value, 1.0)
         self.log_total = exact.log(self.total)
-        self.entropy = self.log_total - moment.value / self.total
+        self.entropy = self.log_total - weighted_logits.value / self.total
 
-    def logit(self, j: Any) -> Lane:
+    def masked_logit(self, j: int | Lane) -> Lane:
         x = self._logit(j).to("f32")
         return x if self._legal is None else self.k.where(self._legal(j), x, -math.inf)
 
-    def weigh(self, j: Any) -> tuple[Lane, Lane]:
-        """The logit less the largest, and e to that power. Both are 0 where there is no chance."""
-        shifted = self.logit(j) - self.largest
-        possible = self.usable & (shifted > -87.0)  # Any lower gives a subnormal number, which is slow.
+    def shifted_logit_and_weight(self, j: int | Lane) -> tuple[Lane, Lane]:
+        """The logit minus the largest one, and its exponential. Both are 0 for an action of probability zero."""
+        shifted = self.masked_logit(j) - self.max_logit
+        possible = self.usable & (shifted > _MIN_SHIFTED_LOGIT)
         shifted = self.k.where(possible, shifted, 0.0)
         return shifted, self.k.where(possible, exact.exp(shifted), 0.0)
 
     def draw(self, bits: Lane | None) -> tuple[Lane, Lane]:
-        """A choice and its log-probability: the likeliest if there are no bits, and -1 and 0 if it is not usable."""
+        """An action and its log-probability, or -1 and 0 if it is not usable. With no random bits it is the argmax."""
         k = self.k
-        point = None if bits is None else top_bits(bits, 24).to("i32").to("f32") * 2.0**-24 * self.total
-        choice, logit, before = k.variable(-1), k.variable(0.0), k.variable(0.0)
+        # The argmax is the first action with the largest logit. A sample inverts the cumulative distribution.
+        threshold = None if bits is None else _uniform(top_bits(bits, 24)) * self.total
+        action = k.variable(-1)
+        logit = k.variable(0.0)
+        cumulative = k.variable(0.0)
         for j in k.range(self.size):
-            shifted, weight = self.weigh(j)
-            # The last that qualifies is taken, so rounding can never lead to one with no weight.
-            taken = (weight > 0.0) & ((shifted == 0.0) & (choice.value < 0) if point is None else before.value <= point)
-            choice.value, logit.value = k.where(taken, j, choice.value), k.where(taken, shifted, logit.value)
-            before.value += weight
-        return choice.value, logit.value - self.log_total
-
-
-def _choices(
-    k: Lanes, layout: ActionHead, head: Array, mask: Array | None, row: Lane
-) -> Iterator[tuple[Any, Any, Softmax]]:
-    """Each choice's number, first entry and softmax. Neighbours of one size share a loop."""
-    number = start = 0
-    while number < len(layout.choices):
-        size = layout.choices[number]
-        count = next(
-            (n for n, other in enumerate(layout.choices[number:]) if other != size), len(layout.choices) - number
-        )
-        for at in k.range(count):
-            first = start + at * size
-            legal = mask and (lambda j, first=first: mask[row, first + j])
-            yield number + at, first, Softmax(k, size, lambda j, first=first: head[k.row, first + j], legal)
-        number, start = number + count, start + count * size
+            shifted, weight = self.shifted_logit_and_weight(j)
+            qualifies = (shifted == 0.0) & (action.value < 0) if threshold is None else cumulative.value <= threshold
+            # The last action that qualifies is taken, so rounding can never lead to one with no weight.
+            taken = (weight > 0.0) & qualifies
+            action.value = k.where(taken, j, action.value)
+            logit.value = k.where(taken, shifted, logit.value)
+            cumulative.value += weight
+        return action.value, logit.value - self.log_total
 
 
 class Gaussian:
-    """`scales` is [envs, 3, reals]: each real's centre, its unit (0 if unused), and its usual spread in units."""
+    """The normal distribution of continuous dimension `j`.
 
-    def __init__(self, k: Lanes, layout: ActionHead, head: Array, scales: Array, env: Any, j: Any) -> None:
-        centre, self.unit, usual = (scales[env, part, j] for part in range(3))
-        self.used = self.unit > 0.0
-        self.factor = head[k.row, layout.reals + j]
-        self.mean = centre + self.unit * head[k.row, j]
-        self.spread = k.where(self.used, self.unit * usual * exact.exp(k.clamp(self.factor, *LOG_SPREAD_RANGE)), 1.0)
+    `action_scales` is [envs, 3, dims]: the centre of each dimension's range, half its range (0 if that env does not use
+    the dimension), and the initial standard deviation in half ranges. The head's mean and log standard deviation are
+    relative to those.
+    """
+
+    def __init__(
+        self, k: Lanes, action_head: ActionHead, head: Array, action_scales: Array, env_id: int | Lane, j: int | Lane
+    ) -> None:
         self.k = k
+        centre = action_scales[env_id, 0, j]
+        self.half_range = action_scales[env_id, 1, j]
+        initial_std = action_scales[env_id, 2, j]
+        self.used = self.half_range > 0.0
+        self.log_std = head[k.row, action_head.continuous_dims + j]
+        self.mean = centre + self.half_range * head[k.row, j]
+        std = self.half_range * initial_std * exact.exp(k.clamp(self.log_std, MIN_LOG_STD, MAX_LOG_STD))
+        self.std = k.where(self.used, std, 1.0)
 
-    def distance(self, value: Lane) -> Lane:
-        return (value.to("f32") - self.mean) / self.spread
+    def z_score(self, action: Lane) -> Lane:
+        return (action.to("f32") - self.mean) / self.std
 
-    def log_prob(self, value: Lane) -> Lane:
-        distance = self.distance(value)
-        return self.k.where(self.used, -0.5 * distance * distance - exact.log(self.spread) - HALF_LOG_TAU, 0.0)
+    def log_prob(self, action: Lane) -> Lane:
+        z = self.z_score(action)
+        return self.k.where(self.used, -0.5 * z * z - exact.log(self.std) - HALF_LOG_TAU, 0.0)
 
 
-def next_bits(k: Lanes, streams: Array, advance: bool = True) -> Lane:
-    """From each row's generator, a splitmix64. Unless it advances, the next bits will be the same."""
-    state = streams[k.row]
+def _uniform(bits: Lane) -> Lane:
+    """A float32 in [0, 1) from 24 random bits."""
+    return bits.to("i32").to("f32") * 2.0**-24
+
+
+def _reader(array: Array, row: Lane, start: int | Lane = 0) -> Callable[[int | Lane], Lane]:
+    """Reads one row of a 2-D array, counting columns from `start`."""
+    return lambda j: array[row, start + j]
+
+
+def _softmaxes(
+    k: Lanes, action_head: ActionHead, head: Array, legal_mask: Array | None, mask_row: Lane
+) -> Iterator[tuple[int | Lane, int | Lane, Softmax]]:
+    """Each discrete action's index, its first entry in the head, and its softmax. Equal neighbours share a loop."""
+    index = start = 0
+    for size, neighbours in groupby(action_head.discrete_sizes):
+        count = len(list(neighbours))
+        for i in k.range(count):
+            first = start + i * size
+            legal = _reader(legal_mask, mask_row, first) if legal_mask else None
+            yield index + i, first, Softmax(k, size, _reader(head, k.row, first), legal)
+        index += count
+        start += count * size
+
+
+def _argmax_legal(k: Lanes, size: int, values: Array, legal_mask: Array | None) -> Lane:
+    legal = _reader(legal_mask, k.row) if legal_mask else None
+    action, _ = Softmax(k, size, _reader(values, k.row), legal).draw(None)
+    return action
+
+
+def _uniform_legal(k: Lanes, size: int, legal_mask: Array | None, bits: Lane) -> Lane:
+    """It uses the top 24 of the bits, which leaves the low ones for another draw."""
+    legal = _reader(legal_mask, k.row) if legal_mask else None
+    action, _ = Softmax(k, size, lambda j: k.lift(0.0), legal).draw(bits)
+    return action
+
+
+def _next_bits(k: Lanes, rng_states: Array, advance: bool = True) -> Lane:
+    """64 bits from the row's splitmix64 generator. Unless it advances, the next call gives the same bits."""
+    state = rng_states[k.row]
     if advance:
-        streams[k.row] = state + MIX_INCREMENT
+        rng_states[k.row] = state + MIX_INCREMENT
     return k.hash(state)
 
 
 @kernel()
-def fresh_bits(k: Lanes, streams: Array, out: Array) -> None:
-    out[k.row] = next_bits(k, streams)
+def random_bits(k: Lanes, rng_states: Array, out: Array) -> None:
+    out[k.row] = _next_bits(k, rng_states)
 
 
 @kernel()
-def sample(
+def sample_actions(
     k: Lanes,
     head: Array,
-    streams: Array,
-    mask: Array | None,
-    envs: Array | None,
-    lowest: Array,
-    scales: Array,
-    choices: Array,
-    reals: Array,
+    rng_states: Array,
+    legal_mask: Array | None,
+    env_ids: Array | None,
+    action_start: Array,
+    action_scales: Array,
+    discrete_actions: Array | None,
+    continuous_actions: Array | None,
     log_prob: Array,
-    turn: Array | None = None,
+    noise_salts: Array | None,
     *,
-    layout: ActionHead,
+    action_head: ActionHead,
     greedy: bool,
-    advance: bool,
+    advance_rng: bool,
 ) -> None:
-    """Writes `choices`, from `lowest`, and unclipped `reals`. With both, unused reals are the choice, one-hot.
+    """Writes `discrete_actions`, counted from `action_start`, unclipped `continuous_actions`, and their `log_prob`.
 
-    Calls that do not `advance` draw alike, unless `turn` differs: one entry for choices, and one for reals.
+    In a mixed batch, a row with a discrete action gets it one-hot in `continuous_actions` too.
+
+    Calls that do not `advance_rng` use the same noise, unless their `noise_salts` differ. That has two entries: one
+    for the discrete actions and one for the continuous ones.
     """
-    bits, total, choice = next_bits(k, streams, advance), k.variable(0.0), None
-    for number, _, softmax in _choices(k, layout, head, mask, k.row):
-        choice, chance = softmax.draw(None if greedy else k.hash(bits ^ number, *[turn[0]] if turn else []))
-        choices[k.row, number] = choice + lowest[number]
-        total.value += chance
-    for j in k.range(layout.reals):
-        normal = Gaussian(k, layout, head, scales, envs[k.row] if envs else 0, j)
-        noise = (
-            0.0
-            if greedy
-            else rng.normal_from_bits(k.hash(bits ^ j, *[turn[1]] if turn else []), 30, lambda x: x.to("i32").to("f32"))
-        )
-        value = normal.mean + normal.spread * noise
-        reals[k.row, j] = k.where(normal.used, value, normal.mean if choice is None else (choice == j).to("f32"))
-        total.value += normal.log_prob(value)
-    log_prob[k.row] = total.value
+    bits = _next_bits(k, rng_states, advance_rng)
+
+    def noise_bits(index: int | Lane, kind: int) -> Lane:
+        return k.hash(bits ^ index, noise_salts[kind]) if noise_salts else k.hash(bits ^ index)
+
+    total_log_prob = k.variable(0.0)
+    choice = None
+    if discrete_actions:
+        for index, _, softmax in _softmaxes(k, action_head, head, legal_mask, k.row):
+            choice, choice_log_prob = softmax.draw(None if greedy else noise_bits(index, 0))
+            discrete_actions[k.row, index] = choice + action_start[index]
+            total_log_prob.value += choice_log_prob
+    if continuous_actions:
+        for j in k.range(action_head.continuous_dims):
+            normal = Gaussian(k, action_head, head, action_scales, env_ids[k.row] if env_ids else 0, j)
+            noise = 0.0 if greedy else rng.normal_from_bits(noise_bits(j, 1), 30, lambda x: x.to("i32").to("f32"))
+            action = normal.mean + normal.std * noise
+            if_unused = normal.mean if choice is None else (choice == j).to("f32")
+            continuous_actions[k.row, j] = k.where(normal.used, action, if_unused)
+            total_log_prob.value += normal.log_prob(action)
+    log_prob[k.row] = total_log_prob.value
 
 
 @kernel()
-def policy_slopes(
+def policy_loss_gradient(
     k: Lanes,
     head: Array,
-    slopes: Array,
-    rows: Array,
-    mask: Array | None,
-    envs: Array | None,
-    lowest: Array,
-    scales: Array,
-    choices: Array,
-    reals: Array,
+    head_gradient: Array,
+    minibatch_rows: Array,
+    legal_mask: Array | None,
+    env_ids: Array | None,
+    action_start: Array,
+    action_scales: Array,
+    discrete_actions: Array | None,
+    continuous_actions: Array | None,
     old_log_prob: Array,
     valid: Array | None,
     advantages: Array,
-    centre: Array,
-    scale: Array,
+    advantage_mean: Array,
+    advantage_inverse_std: Array,
     *,
-    layout: ActionHead,
+    action_head: ActionHead,
     clip: float,
     entropy_weight: float,
 ) -> None:
-    """The slope, for each entry of the head, of -min(ratio * advantage, clipped ratio * advantage) - weight * entropy.
+    """Writes the gradient of PPO's clipped surrogate loss with an entropy bonus (Schulman et al. 2017):
 
-    Row i of the head belongs to row `rows[i]` of the rollout (Schulman et al. 2017).
+        loss = -min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage) - entropy_weight * entropy
+
+    Row i of `head` and `head_gradient` belongs to row `minibatch_rows[i]` of the rollout's tensors. A row that is not
+    `valid` keeps only the entropy bonus.
     """
-    row = rows[k.row]
-    env = envs[row] if envs else 0
+    row = minibatch_rows[k.row]
+    env_id = env_ids[row] if env_ids else 0
+    dims = action_head.continuous_dims
+
     log_prob = k.variable(0.0)
-    for number, first, softmax in _choices(k, layout, head, mask, row):
-        choice = k.maximum(choices[row, number] - lowest[number], 0)
-        log_prob.value += k.where(
-            softmax.usable, head[k.row, first + choice] - softmax.largest - softmax.log_total, 0.0
-        )
-    for j in k.range(layout.reals):
-        log_prob.value += Gaussian(k, layout, head, scales, env, j).log_prob(reals[row, j])
+    if discrete_actions:
+        for index, first, softmax in _softmaxes(k, action_head, head, legal_mask, row):
+            choice = k.maximum(discrete_actions[row, index] - action_start[index], 0)
+            choice_log_prob = head[k.row, first + choice] - softmax.max_logit - softmax.log_total
+            log_prob.value += k.where(softmax.usable, choice_log_prob, 0.0)
+    if continuous_actions:
+        for j in k.range(dims):
+            normal = Gaussian(k, action_head, head, action_scales, env_id, j)
+            log_prob.value += normal.log_prob(continuous_actions[row, j])
 
-    advantage = (advantages[row, 0] - centre[env, 0]) * scale[env, 0]
-    ratio = exact.exp(k.minimum(log_prob.value - old_log_prob[row], 20.0))
+    # Advantage normalisation, by the statistics of the whole rollout.
+    advantage = (advantages[row, 0] - advantage_mean[env_id, 0]) * advantage_inverse_std[env_id, 0]
+    ratio = exact.exp(k.minimum(log_prob.value - old_log_prob[row], _MAX_LOG_RATIO))
     clipped = k.where(advantage > 0.0, ratio > 1 + clip, ratio < 1 - clip)
-    pull = k.where(clipped | ~valid[row] if valid else clipped, 0.0, ratio * advantage)
+    ignored = clipped | ~valid[row] if valid else clipped
+    # The derivative of the clipped surrogate objective with respect to the log-probability.
+    surrogate_gradient = k.where(ignored, 0.0, ratio * advantage)
 
-    for number, first, softmax in _choices(k, layout, head, mask, row):
-        choice = choices[row, number] - lowest[number]
-        for j in k.range(softmax.size):
-            shifted, weight = softmax.weigh(j)
-            chance = weight / softmax.total
-            bonus = entropy_weight * chance * (shifted - softmax.log_total + softmax.entropy)
-            slopes[k.row, first + j] = pull * (chance - (choice == j).to("f32")) + bonus
-    for j in k.range(layout.reals):
-        normal = Gaussian(k, layout, head, scales, env, j)
-        distance = normal.distance(reals[row, j])
-        of_mean = -pull * distance * normal.unit / normal.spread
-        slopes[k.row, j] = k.where(normal.used, of_mean, slopes[k.row, j] if layout.choices else 0.0)
-        of_factor = pull * (1.0 - distance * distance) - entropy_weight
-        # Outside its range only a slope that leads back counts.
-        stuck = k.where(of_factor > 0.0, normal.factor < LOG_SPREAD_RANGE[0], normal.factor > LOG_SPREAD_RANGE[1])
-        slopes[k.row, layout.reals + j] = k.where(normal.used & ~stuck, of_factor, 0.0)
-
-
-@kernel()
-def value_slopes(
-    k: Lanes, values: Array, slopes: Array, rows: Array, targets: Array, valid: Array | None, *, width: int
-) -> None:
-    """Of half the squared error."""
-    for j in k.range(width):
-        slopes[k.row, j] = k.where(
-            valid[rows[k.row]] if valid else True, values[k.row, j] - targets[rows[k.row], j], 0.0
-        )
+    if discrete_actions:
+        for index, first, softmax in _softmaxes(k, action_head, head, legal_mask, row):
+            choice = discrete_actions[row, index] - action_start[index]
+            for j in k.range(softmax.size):
+                shifted, weight = softmax.shifted_logit_and_weight(j)
+                probability = weight / softmax.total
+                entropy_term = entropy_weight * probability * (shifted - softmax.log_total + softmax.entropy)
+                surrogate_term = surrogate_gradient * (probability - (choice == j).to("f32"))
+                head_gradient[k.row, first + j] = surrogate_term + entropy_term
+    if continuous_actions:
+        for j in k.range(dims):
+            normal = Gaussian(k, action_head, head, action_scales, env_id, j)
+            z = normal.z_score(continuous_actions[row, j])
+            mean_gradient = -surrogate_gradient * z * normal.half_range / normal.std
+            if_unused = head_gradient[k.row, j] if discrete_actions else 0.0
+            head_gradient[k.row, j] = k.where(normal.used, mean_gradient, if_unused)
+            log_std_gradient = surrogate_gradient * (1.0 - z * z) - entropy_weight
+            # Where the log standard deviation is clamped, only a gradient that leads back into its range counts.
+            leads_away = k.where(log_std_gradient > 0.0, normal.log_std < MIN_LOG_STD, normal.log_std > MAX_LOG_STD)
+            head_gradient[k.row, dims + j] = k.where(normal.used & ~leads_away, log_std_gradient, 0.0)
 
 
 @kernel()
-def explore(
+def value_loss_gradient(
     k: Lanes,
     values: Array,
-    streams: Array,
-    mask: Array | None,
-    chance: Array,
+    value_gradient: Array,
+    minibatch_rows: Array,
+    value_targets: Array,
+    valid: Array | None,
+    *,
+    width: int,
+) -> None:
+    """Writes the gradient of `0.5 * (value - target) ** 2`, and zero for a row that is not `valid`."""
+    row = minibatch_rows[k.row]
+    for j in k.range(width):
+        error = values[k.row, j] - value_targets[row, j]
+        value_gradient[k.row, j] = k.where(valid[row], error, 0.0) if valid else error
+
+
+@kernel()
+def epsilon_greedy(
+    k: Lanes,
+    q_values: Array,
+    rng_states: Array,
+    legal_mask: Array | None,
+    epsilon: Array,
     actions: Array,
     *,
-    size: int,
-    lowest: int,
+    num_actions: int,
+    action_start: int,
 ) -> None:
-    """The legal action of most value, or with some chance a uniform one."""
-    bits, legal = next_bits(k, streams), mask and (lambda j: mask[k.row, j])
-    best, _ = Softmax(k, size, lambda j: values[k.row, j], legal).draw(None)
-    uniform, _ = Softmax(k, size, lambda j: k.lift(0.0), legal).draw(bits)
-    actions[k.row] = lowest + k.where((bits & (2**24 - 1)).to("i32").to("f32") * 2.0**-24 < chance[0], uniform, best)
+    """Writes a uniformly random legal action with probability `epsilon[0]`, and otherwise the best legal one."""
+    bits = _next_bits(k, rng_states)
+    best = _argmax_legal(k, num_actions, q_values, legal_mask)
+    random = _uniform_legal(k, num_actions, legal_mask, bits)
+    explores = _uniform(bits & _LOW_24_BITS) < epsilon[0]
+    actions[k.row] = action_start + k.where(explores, random, best)
 
 
 @kernel()
-def q_slopes(
+def q_loss_gradient(
     k: Lanes,
-    values: Array,
-    slopes: Array,
-    next_values: Array,
-    target_values: Array,
-    next_mask: Array | None,
+    q_values: Array,
+    q_gradient: Array,
+    next_q_values: Array,
+    next_target_q_values: Array,
+    next_legal_mask: Array | None,
     action: Array,
     reward: Array,
     terminated: Array,
     discount: Array,
-    weights: Array,
-    errors: Array,
+    importance_weights: Array,
+    td_errors: Array,
     *,
-    size: int,
-    lowest: int,
+    num_actions: int,
+    action_start: int,
 ) -> None:
-    """Of double Q-learning's Huber loss: one network picks the next action, and the other values it."""
-    best, _ = Softmax(k, size, lambda j: next_values[k.row, j], next_mask and (lambda j: next_mask[k.row, j])).draw(
-        None
-    )
-    ahead = k.where(terminated[k.row] | (best < 0), 0.0, discount[k.row] * target_values[k.row, k.maximum(best, 0)])
-    taken = k.clamp(action[k.row] - lowest, 0, size - 1)
-    errors[k.row] = error = values[k.row, taken] - (reward[k.row].to("f32") + ahead)
-    for j in k.range(size):
-        slopes[k.row, j] = k.where(taken == j, weights[k.row] * k.clamp(error, -1.0, 1.0), 0.0)
+    """Writes the TD errors of double Q-learning, and the gradient of their Huber loss.
+
+    The online network picks the next action, and the target network gives the value to bootstrap from.
+    """
+    best = _argmax_legal(k, num_actions, next_q_values, next_legal_mask)
+    next_value = discount[k.row] * next_target_q_values[k.row, k.maximum(best, 0)]
+    bootstrap = k.where(terminated[k.row] | (best < 0), 0.0, next_value)
+    taken = k.clamp(action[k.row] - action_start, 0, num_actions - 1)
+    td_error = q_values[k.row, taken] - (reward[k.row].to("f32") + bootstrap)
+    td_errors[k.row] = td_error
+    for j in k.range(num_actions):
+        q_gradient[k.row, j] = k.where(taken == j, importance_weights[k.row] * k.clamp(td_error, -1.0, 1.0), 0.0)
 
 
 @kernel()
-def slip(
+def random_moves(
     k: Lanes,
-    streams: Array,
-    mask: Array | None,
+    rng_states: Array,
+    legal_mask: Array | None,
     chosen: Array,
     played: Array,
-    kept: Array,
+    on_policy: Array,
     *,
-    size: int,
-    lowest: int,
-    chance: float,
+    num_actions: int,
+    action_start: int,
+    probability: float,
 ) -> None:
-    """With some chance, a uniform legal action is played in place of the one chosen."""
-    bits = next_bits(k, streams)
-    uniform, _ = Softmax(k, size, lambda j: k.lift(0.0), mask and (lambda j: mask[k.row, j])).draw(bits)
-    kept[k.row] = keep = (bits & (2**24 - 1)) >= round(chance * 2**24)
-    played[k.row] = k.where(keep, chosen[k.row], lowest + uniform)
+    """With some probability, a uniformly random legal action is played. `on_policy` is true where `chosen` was."""
+    bits = _next_bits(k, rng_states)
+    random = _uniform_legal(k, num_actions, legal_mask, bits)
+    keeps_choice = (bits & _LOW_24_BITS) >= round(probability * 2**24)
+    on_policy[k.row] = keeps_choice
+    played[k.row] = k.where(keeps_choice, chosen[k.row], action_start + random)

@@ -1,142 +1,180 @@
-"""Lane kernels along a rollout's time axis. Rewards are [T, rows, terms], and the end flags [T, instances]."""
+"""Lane kernels along a rollout's time axis: GAE, discounted returns, and episode statistics.
 
-from typing import Any
+Rewards are [T, rows, reward_terms], and `terminated` and `truncated` are [T, instances]. Where several agents act at
+once, each instance has `agents` adjacent rows. `agent_rows` picks some of those rows, and without it all are taken.
+"""
+
+from collections.abc import Callable
 
 from ..lanes import Array, Lane, Lanes, kernel
 
 
-def _total(k: Lanes, reward: Array, t: Any, row: Lane, terms: int) -> Lane:
+def _summed_reward(k: Lanes, rewards: Array, t: int | Lane, row: Lane, reward_terms: int) -> Lane:
     total = k.variable(0.0)
-    for j in k.range(terms):
-        total.value += reward[t, row, j].to("f32")
+    for j in k.range(reward_terms):
+        total.value += rewards[t, row, j].to("f32")
     return total.value
 
 
-def _whose(k: Lanes, sources: Array | None, seats: int) -> tuple[Lane, Lane]:
-    """This agent's row among all agents' rows, and its instance."""
-    row = sources[k.row] if sources else k.row
-    return row, row if seats == 1 else row // seats
+def _row_and_instance(k: Lanes, agent_rows: Array | None, agents: int) -> tuple[Lane, Lane]:
+    """This agent's row among all agents' rows, and the instance that it plays in."""
+    row = agent_rows[k.row] if agent_rows else k.row
+    instance = row if agents == 1 else row // agents
+    return row, instance
 
 
 @kernel()
-def advantages(
+def compute_gae(
     k: Lanes,
-    reward: Array,
+    rewards: Array,
     terminated: Array,
     truncated: Array,
     values: Array,
     final_values: Array,
-    sources: Array | None,
-    envs: Array | None,
-    scale: Array | None,
+    agent_rows: Array | None,
+    env_ids: Array | None,
+    reward_scale: Array | None,
     player: Array | None,
     final_player: Array | None,
     advantages: Array,
-    targets: Array | None,
+    value_targets: Array | None,
     *,
     steps: int,
-    seats: int,
-    terms: int,
+    agents: int,
+    reward_terms: int,
     gamma: float,
-    lam: float,
-    final_everywhere: bool = False,
+    gae_lambda: float,
+    always_use_final_values: bool = False,
 ) -> None:
-    """Generalised advantage estimates (Schulman et al. 2016), and value targets.
+    """Generalised advantage estimation (GAE, Schulman et al. 2016). Writes `advantages` and `value_targets`.
 
-    `values` has a step more than the rest. `final_values` is read only at a truncation, unless `final_everywhere`.
-    In a turn-based game each term is a seat's reward and gets an estimate of its own; entry j of the values and of
-    the results is then for the seat j places after the mover. In any other the terms are added up.
+    A step bootstraps from the next entry of `values`, which has T + 1 steps. A truncated step bootstraps from
+    `final_values`, the value of `info["final_obs"]`, and a terminated one from zero. With `always_use_final_values`,
+    `final_values` serves as the next value of every step, and `values` needs only T steps.
+
+    In a turn-based game, which has a `player`, each reward term belongs to a seat and gets an estimate of its own.
+    Column j of the values and of the results is then for the seat j places after the player to move. In any other game
+    the terms are added up.
     """
-    row, instance = _whose(k, sources, seats)
-    for seat in k.range(terms if player else 1):
+    row, instance = _row_and_instance(k, agent_rows, agents)
 
-        def entry(movers: Array | None, t: Any, seat: Any = seat) -> Any:
-            if movers is None:
-                return 0
-            ahead = seat - k.clamp(movers[t, instance], 0, terms - 1)
-            return k.where(ahead < 0, ahead + terms, ahead)
+    def column_of(seat: int | Lane, to_move: Array | None, t: int | Lane) -> int | Lane:
+        if to_move is None:
+            return 0
+        places_after = seat - k.clamp(to_move[t, instance], 0, reward_terms - 1)
+        return k.where(places_after < 0, places_after + reward_terms, places_after)
 
-        later = k.variable(0.0)
-        for back in k.range(steps):
-            t = steps - 1 - back
-            gain = reward[t, row, seat].to("f32") if player else _total(k, reward, t, row, terms)
-            gain = gain * scale[envs[t, k.row] if envs else 0, 0] if scale else gain
-            ended, cut = terminated[t, instance], truncated[t, instance]
-            following = final_values[t, k.row, entry(final_player, t)]
-            if not final_everywhere:
-                following = k.where(cut, following, values[t + 1, k.row, entry(player, t + 1)])
-            now = entry(player, t)
-            value = values[t, k.row, now]
-            error = gain + gamma * k.where(ended, 0.0, following) - value
-            later.value = error + gamma * lam * k.where(ended | cut, 0.0, later.value)
-            advantages[t, k.row, now] = later.value
-            if targets:
-                targets[t, k.row, now] = later.value + value
+    for seat in k.range(reward_terms if player else 1):
+        gae = k.variable(0.0)
+        for steps_from_end in k.range(steps):
+            t = steps - 1 - steps_from_end
+            reward = rewards[t, row, seat].to("f32") if player else _summed_reward(k, rewards, t, row, reward_terms)
+            if reward_scale:  # Reward normalisation.
+                env_id = env_ids[t, k.row] if env_ids else 0
+                reward = reward * reward_scale[env_id, 0]
+            is_terminated = terminated[t, instance]
+            is_truncated = truncated[t, instance]
+
+            next_value = final_values[t, k.row, column_of(seat, final_player, t)]
+            if not always_use_final_values:
+                next_value = k.where(is_truncated, next_value, values[t + 1, k.row, column_of(seat, player, t + 1)])
+            bootstrap = k.where(is_terminated, 0.0, next_value)
+
+            column = column_of(seat, player, t)
+            value = values[t, k.row, column]
+            delta = reward + gamma * bootstrap - value
+            gae.value = delta + gamma * gae_lambda * k.where(is_terminated | is_truncated, 0.0, gae.value)
+            advantages[t, k.row, column] = gae.value
+            if value_targets:
+                value_targets[t, k.row, column] = gae.value + value
 
 
 @kernel()
-def discounted(
+def discounted_returns(
     k: Lanes,
-    reward: Array,
+    rewards: Array,
     terminated: Array,
     truncated: Array,
-    sources: Array | None,
-    running: Array,
+    agent_rows: Array | None,
+    running_return: Array,
     out: Array,
     *,
     steps: int,
-    seats: int,
-    terms: int,
+    agents: int,
+    reward_terms: int,
     gamma: float,
 ) -> None:
-    """The discounted sum of each episode's rewards so far. Its size is that of the values to be learned."""
-    row, instance = _whose(k, sources, seats)
-    total = k.variable(running[k.row])
+    """Writes `out[t] = gamma * out[t - 1] + reward[t]` within each episode: the statistic for reward normalisation.
+
+    `running_return` carries the sum from one rollout to the next.
+    """
+    row, instance = _row_and_instance(k, agent_rows, agents)
+    carried = k.variable(running_return[k.row])
     for t in k.range(steps):
-        out[t, k.row] = so_far = gamma * total.value + _total(k, reward, t, row, terms)
-        total.value = k.where(terminated[t, instance] | truncated[t, instance], 0.0, so_far)
-    running[k.row] = total.value
+        discounted = gamma * carried.value + _summed_reward(k, rewards, t, row, reward_terms)
+        out[t, k.row] = discounted
+        carried.value = k.where(terminated[t, instance] | truncated[t, instance], 0.0, discounted)
+    running_return[k.row] = carried.value
 
 
 @kernel()
-def episodes(
+def record_episodes(
     k: Lanes,
-    reward: Array,
+    rewards: Array,
     terminated: Array,
     truncated: Array,
-    envs: Array | None,
+    env_ids: Array | None,
     valid: Array | None,
     running: Array,
     last: Array,
     totals: Array,
     *,
     steps: int,
-    terms: int,
-    groups: int,
+    reward_terms: int,
+    num_env_ids: int,
 ) -> None:
-    """`running` and `last` are float64 [terms + 1, instances]: each term's return, and then the length.
+    """Adds T steps to the episode statistics.
 
-    `totals` has such a table for each env of a mixed batch, with the number of episodes as one more row.
+    `running` is for the unfinished episodes and `last` for the latest finished ones. Both are float64
+    [reward_terms + 1, instances]: the return of each term, and then the length. `totals` sums all finished episodes in
+    one such table for each env of a mixed batch, with the number of episodes as one more statistic.
     """
 
-    def tally(j: Any, gain: Any) -> None:
-        current, latest = (k.variable(x[j, k.row] if gain else 0.0, "f64") for x in (running, last))
-        sums = [k.variable(totals[group, j, k.row]) for group in range(groups)]
-        for t in k.range(steps):
-            over = terminated[t, k.row] | truncated[t, k.row]
-            so_far = current.value + (gain(t) if gain else 1.0)
-            current.value, latest.value = (
-                k.where(over, 0.0, so_far if gain else current.value),
-                k.where(over, so_far, latest.value),
-            )
-            for group, total in enumerate(sums):
-                total.value += k.where(over & (envs[t, k.row] == group) if envs else over, so_far, 0.0)
-        for group, total in enumerate(sums):
-            totals[group, j, k.row] = total.value
-        if gain:
-            running[j, k.row], last[j, k.row] = current.value, latest.value
+    def is_done(t: int | Lane) -> Lane:
+        return terminated[t, k.row] | truncated[t, k.row]
 
-    for j in k.range(terms):
-        tally(j, lambda t, j=j: reward[t, k.row, j].to("f64"))
-    tally(terms, lambda t: valid[t, k.row].to("f64") if valid else 1.0)
-    tally(terms + 1, None)
+    def belongs_to(env_id: int, t: int | Lane, done: Lane) -> Lane:
+        return done & (env_ids[t, k.row] == env_id) if env_ids else done
+
+    def sum_over_episodes(statistic: int | Lane, increment: Callable[[int | Lane], Lane | float]) -> None:
+        current = k.variable(running[statistic, k.row], "f64")
+        latest = k.variable(last[statistic, k.row], "f64")
+        sums = [k.variable(totals[env_id, statistic, k.row]) for env_id in range(num_env_ids)]
+        for t in k.range(steps):
+            done = is_done(t)
+            so_far = current.value + increment(t)
+            current.value = k.where(done, 0.0, so_far)
+            latest.value = k.where(done, so_far, latest.value)
+            for env_id, total in enumerate(sums):
+                total.value += k.where(belongs_to(env_id, t, done), so_far, 0.0)
+        for env_id, total in enumerate(sums):
+            totals[env_id, statistic, k.row] = total.value
+        running[statistic, k.row] = current.value
+        last[statistic, k.row] = latest.value
+
+    def sum_returns(term: int | Lane) -> None:
+        sum_over_episodes(term, lambda t: rewards[t, k.row, term].to("f64"))
+
+    def count_episodes(statistic: int) -> None:
+        counts = [k.variable(totals[env_id, statistic, k.row]) for env_id in range(num_env_ids)]
+        for t in k.range(steps):
+            done = is_done(t)
+            for env_id, count in enumerate(counts):
+                count.value += k.where(belongs_to(env_id, t, done), k.lift(1.0, "f64"), 0.0)
+        for env_id, count in enumerate(counts):
+            totals[env_id, statistic, k.row] = count.value
+
+    for term in k.range(reward_terms):
+        sum_returns(term)
+    sum_over_episodes(reward_terms, lambda t: valid[t, k.row].to("f64") if valid else 1.0)  # The length.
+    count_episodes(reward_terms + 1)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import simulacrum
-from simulacrum.learn.config import PPOConfig
+from simulacrum.learn.config import FilledPPOConfig, PPOConfig
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.ppo import PPO
 
@@ -28,7 +28,9 @@ for _ in sys.stdin:
 """
 
 
-def our_round(config: Any, device: torch.device, env: Any = "cartpole", **options: Any) -> Callable[[], float]:
+def our_round(
+    config: FilledPPOConfig, device: torch.device, env: str = "cartpole", **options: Any
+) -> Callable[[], float]:
     learner = PPO(simulacrum.make(env, config.num_envs, device=device, **options), config, ProcessGroup(device))
     learner.start()
 
@@ -39,16 +41,17 @@ def our_round(config: Any, device: torch.device, env: Any = "cartpole", **option
     return round
 
 
-def jax_round(config: Any) -> Callable[[], float]:
+def jax_round(config: FilledPPOConfig) -> Callable[[], float]:
     """In a process of its own, since the other JAX rivals hold XLA to one thread and this one gets every core."""
     need("gymnax")
     need("optax")
     command = [sys.executable, "-c", _SERVE_JAX, json.dumps(config.given())]
-    server: Any = subprocess.Popen(
+    server = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2], bufsize=0
     )
 
     def round() -> float:
+        assert server.stdin and server.stdout
         server.stdin.write(b"\n")
         return float(server.stdout.readline())
 

@@ -1,11 +1,14 @@
-"""The `simulacrum` command. Each subcommand imports torch only when it runs, so that `--help` is instant."""
+"""The `simulacrum` command: one module for each subcommand, and `common.py` for the options that they share.
+
+Start with `validate.py`, the shortest. A subcommand imports torch only when it runs, so that `--help` is instant.
+"""
 
 import sys
 
 import typer
 
 from simulacrum.cli import autotune, bench, kernel, new, train, validate, watch
-from simulacrum.cli.common import explain
+from simulacrum.cli.common import error_message
 
 app = typer.Typer(
     help="Reinforcement-learning environments as fused, bit-exact kernels.",
@@ -13,7 +16,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train.train, watch.watch, bench.bench, autotune.autotune, validate.validate, new.new, kernel.kernel):
+app.command(epilog=train.game_defaults_help())(train.train)
+for command in (watch.watch, bench.bench, autotune.autotune, validate.validate, new.new, kernel.kernel):
     app.command()(command)
 
 
@@ -21,4 +25,4 @@ def main() -> None:
     try:
         app(prog_name="simulacrum")
     except Exception as error:
-        sys.exit(explain(error))
+        sys.exit(error_message(error))

@@ -1,7 +1,7 @@
 """`simulacrum bench`."""
 
 import time
-from typing import Annotated, Any
+from typing import Annotated, TypedDict
 
 import typer
 
@@ -16,20 +16,43 @@ from simulacrum.cli.common import (
     rate,
 )
 
+_DEFAULT_CPU_ENVS = 8192
+_DEFAULT_GPU_ENVS = 2**20
+
+
+class _Measurement(TypedDict):
+    backend: str
+    num_envs: int
+    steps_per_second: float  # The median.
+    quartiles: list[float]
+    make_seconds: float
+
 
 def bench(
     env: EnvName,
     num_envs: Annotated[
         list[int] | None,
-        typer.Option(min=1, help="Batch size; 8,192 on a CPU and 1,048,576 on a GPU by default. Repeatable."),
+        typer.Option(
+            min=1,
+            help="The batch size to time; repeatable.",
+            show_default=f"{_DEFAULT_CPU_ENVS:,} on a CPU, {_DEFAULT_GPU_ENVS:,} on a GPU",
+        ),
     ] = None,
     device: Device = None,
-    backend: Annotated[list[str] | None, typer.Option(help="Time only this backend. Repeatable.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to allow.")] = None,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Time only this backend (triton, simd or torch); repeatable.",
+            show_default="all that the device can run",
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="Maximum number of CPU threads.", show_default="torch's own setting")
+    ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time env.step on each available backend: random actions, all outputs and resets, no policy."""
+    """Time env.step on each available backend, with random actions and including all outputs and resets."""
     options = make_options(settings)
     import torch
     from rich.console import Console
@@ -43,11 +66,13 @@ def bench(
     place = chosen_device(device)
     if threads:
         torch.set_num_threads(threads)
-    # The interpreter is for tests, so it is timed only when asked for.
+    # Triton's CPU interpreter is for tests, so it is timed only when asked for.
     backends = backend or [name for name in available_backends(place) if (name, place.type) != ("triton", "cpu")]
-    results: list[dict[str, Any]] = []
-    for n in num_envs or [2**20 if place.type == "cuda" else 8192]:
-        steppers, build_seconds = {}, {}
+    results: list[_Measurement] = []
+    default_envs = _DEFAULT_GPU_ENVS if place.type == "cuda" else _DEFAULT_CPU_ENVS
+    for n in num_envs or [default_envs]:
+        steppers = {}
+        build_seconds = {}
         for name in backends:
             started = time.perf_counter()
             try:
@@ -75,13 +100,13 @@ def bench(
     print(f"{env} on {hardware}")
     table = Table("backend", "num_envs", "steps/s", "quartiles", "per call", "make", box=None)
     for row in results:
-        spread = " to ".join(map(rate, row["quartiles"]))
+        quartiles = " to ".join(map(rate, row["quartiles"]))
         call = f"{row['num_envs'] / row['steps_per_second'] * 1e6:,.1f} us"
         table.add_row(
             row["backend"],
             f"{row['num_envs']:,}",
             rate(row["steps_per_second"]),
-            spread,
+            quartiles,
             call,
             f"{row['make_seconds']:.1f} s",
         )

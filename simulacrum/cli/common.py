@@ -5,42 +5,56 @@ import json
 import math
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import simulacrum
 from simulacrum import kernels
 
-EnvName = Annotated[str, typer.Argument(metavar="ENV", help="A built-in env's name, or file.py:Class.")]
-EnvNames = Annotated[
-    list[str],
-    typer.Argument(metavar="ENV...", help="A built-in env's name, or file.py:Class. Several make a mixed batch."),
+if TYPE_CHECKING:
+    import torch
+
+ENV_HELP = "A built-in game's name, or your own rules as file.py:Class"
+EnvName = Annotated[str, typer.Argument(metavar="ENV", help=f"{ENV_HELP}.")]
+EnvNames = Annotated[list[str], typer.Argument(metavar="ENV...", help=f"{ENV_HELP}; several make a mixed batch.")]
+Device = Annotated[
+    str | None,
+    typer.Option(help="The device to run on: cpu, cuda or cuda:N.", show_default="cuda if there is a GPU, else cpu"),
 ]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU if there is one.")]
-BackendName = Annotated[str, typer.Option("--backend", help="auto, triton, simd or torch.")]
+BackendName = Annotated[
+    str,
+    typer.Option(
+        "--backend",
+        help="What runs the env: triton (a GPU kernel), simd (a CPU kernel), torch, or auto for the fastest available.",
+    ),
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option(
         "--set",
         metavar="NAME=VALUE",
-        help="A keyword for make, such as grid=12 or max_steps=200. action_space=4 means Discrete(4). Repeatable.",
+        help="Pass a keyword to simulacrum.make, such as max_steps=200, or action_space=4 for Discrete(4); repeatable.",
     ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="End with one JSON object on a line of its own.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Also print the result as one JSON object, on the last line.")]
 
-_EXPECTED = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError, AssertionError)
+_EXPECTED_ERRORS = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError, AssertionError)
 _OWN_OPTIONS = ("num_envs", "device", "backend", "run_dir", "resume")
 
 
 def make_options(settings: Sequence[str] | None) -> dict[str, Any]:
-    """Values are Python literals, JSON's true, false and null, or else plain text. They are never run."""
+    """The keywords for `make` that `--set` gives.
+
+    Values are Python literals, JSON's true, false and null, or else plain text. They are never run.
+    """
     options: dict[str, Any] = {}
     for setting in settings or ():
-        name, equals, text = (part.strip() for part in setting.partition("="))
-        name = name.replace("-", "_")
+        name, equals, text = setting.partition("=")
+        name = name.strip().replace("-", "_")
+        text = text.strip()
         if not equals or not name.isidentifier():
             raise ValueError(f"--set takes NAME=VALUE, got {setting!r}")
         if name in _OWN_OPTIONS:
@@ -56,22 +70,26 @@ def make_options(settings: Sequence[str] | None) -> dict[str, Any]:
     return options
 
 
-def one_or_mixed(envs: Sequence[str]) -> Any:
+def one_or_mixed(envs: Sequence[str]) -> str | list[str]:
     return envs[0] if len(envs) == 1 else list(envs)
 
 
-def chosen_device(device: str | None, by_rank: bool = False) -> Any:
+def chosen_device(device: str | None, distributed: bool = False) -> "torch.device":
     """Under torchrun, each process of a machine takes the GPU of its own number."""
     import torch
 
     from simulacrum.support.devices import resolve_device
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    return resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if by_rank and device == "cuda" else device)
+    if distributed and device == "cuda":
+        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    return resolve_device(device)
 
 
-def print_json(result: dict[str, Any]) -> None:
-    def plain(value: Any) -> Any:
+def print_json(result: Mapping[str, object]) -> None:
+    """NaN and the infinities become null, since JSON has neither."""
+
+    def plain(value: object) -> object:
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -82,14 +100,20 @@ def print_json(result: dict[str, Any]) -> None:
 
 
 def rate(per_second: float) -> str:
-    scale, unit = next((pair for pair in ((1e9, " G"), (1e6, " M"), (1e3, " k")) if per_second >= pair[0]), (1, ""))
-    return f"{per_second / scale:.3g}{unit}" if per_second / scale < 999.5 else f"1,000{unit}"
+    """Three significant digits and an SI prefix, such as "12.3 M"."""
+    scaled = per_second
+    unit = ""
+    for scale, prefix in ((1e3, " k"), (1e6, " M"), (1e9, " G")):
+        if per_second >= scale:
+            scaled = per_second / scale
+            unit = prefix
+    return f"{scaled:.3g}{unit}" if scaled < 999.5 else f"1,000{unit}"
 
 
-def explain(error: Exception) -> str:
+def error_message(error: Exception) -> str:
     """One line for what we refused; the whole traceback for what went wrong elsewhere, such as in the rules."""
     raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     ours = any(raised_in.is_relative_to(Path(str(package.__file__)).parent) for package in (simulacrum, kernels))
-    if ours and isinstance(error, _EXPECTED) and not os.environ.get("SIMULACRUM_TRACEBACK"):
+    if ours and isinstance(error, _EXPECTED_ERRORS) and not os.environ.get("SIMULACRUM_TRACEBACK"):
         return f"error: {error}"
     return "".join(traceback.format_exception(error))

@@ -9,13 +9,17 @@ from simulacrum.cli.common import AsJson, EnvName, Settings, make_options, print
 
 def kernel(
     env: EnvName,
-    backend: Annotated[str, typer.Option(help="triton for Triton source, or simd for LLVM IR.")] = "triton",
-    num_envs: Annotated[int, typer.Option(min=1, help="The batch size that the kernel is shaped for.")] = 2**20,
-    assembly: Annotated[bool, typer.Option("--assembly", help="With simd, print this CPU's machine code.")] = False,
+    backend: Annotated[
+        str, typer.Option(help="The kernel to print: triton for Triton source, or simd for LLVM IR.")
+    ] = "triton",
+    num_envs: Annotated[int, typer.Option(min=1, help="The batch size to generate the kernel for.")] = 2**20,
+    assembly: Annotated[
+        bool, typer.Option("--assembly", help="With --backend simd, print this CPU's assembly instead of LLVM IR.")
+    ] = False,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the kernel generated from the torch rules, with the bytes that it keeps and moves. Needs no GPU."""
+    """Print the kernel generated from a game's rules, with its state size and memory traffic; needs no GPU."""
     options = make_options(settings)
     if backend not in ("triton", "simd") or (assembly and backend != "simd"):
         raise ValueError("--backend must be triton or simd, and --assembly needs simd")
@@ -28,10 +32,12 @@ def kernel(
     game = describe(env, num_envs, **options)
     if backend == "triton":
         plan = Fusion(game).plan(generate.TARGET, {})
-        source, comment = generate.generate(plan, generate.default_tuning(plan, num_envs)).source, "#"
+        source = generate.generate(plan, generate.default_tuning(plan, num_envs)).source
+        comment = "#"
     else:
         built = SimdKernel(Fusion(game), {})
-        plan, comment = built.plan, "#" if assembly else ";"
+        plan = built.plan
+        comment = "#" if assembly else ";"
         source = cpu.compile_object(built.source, built.machine, assembly=True) if assembly else built.source
     figures = {
         "state_bytes": plan.layout.bytes_per_row,

@@ -15,14 +15,14 @@ from simulacrum.cli.common import AsJson, print_json
 
 _FILES = {"spec.md": "spec.md", "reference.py": "reference.py", "rules.py": "rules.py", "test.py": "test_{name}.py"}
 # The files import or define these, so a class of the same name would hide them.
-_TAKEN = ("BatchedEnv", "Discrete", "False", "None", "Path", "ReferenceEnv", "State", "Tensor", "True")
+_RESERVED_NAMES = ("BatchedEnv", "Discrete", "False", "None", "Path", "ReferenceEnv", "State", "Tensor", "True")
 
 
 def new(
-    name: Annotated[str, typer.Argument(help="The folder to make, such as my_game or games/my_game.")],
+    name: Annotated[str, typer.Argument(help="The folder to create, such as my_game or games/my_game.")],
     as_json: AsJson = False,
 ) -> None:
-    """Write a small working game to start from: spec, reference, rules and test. Nothing is ever overwritten."""
+    """Create a folder with a small working game to start from: its spec, reference, rules and test."""
     folder = Path(name).expanduser()
     stem = folder.name.replace("-", "_")
     rules = "".join(word[:1].upper() + word[1:] for word in stem.split("_"))
@@ -30,7 +30,8 @@ def new(
         raise ValueError(
             f"a game's name starts with a letter and has only letters, digits, _ and -; got {folder.name!r}"
         )
-    rules += "Game" if rules in _TAKEN else ""
+    if rules in _RESERVED_NAMES:
+        rules += "Game"
     if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
         raise FileExistsError(f"{folder} already exists; choose another name. Nothing was written")
 

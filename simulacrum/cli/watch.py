@@ -5,33 +5,49 @@ import time
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from simulacrum.cli.common import AsJson, EnvNames, Settings, make_options, one_or_mixed, print_json
 from simulacrum.learn.config import LEARNER
 
-_MOST_FRAMES_IN_A_GIF = 5000
-_PAUSE_AT_THE_END = 1.0
+if TYPE_CHECKING:
+    from simulacrum.learn.policy import Policy
+    from simulacrum.runtime.env import Env
+    from simulacrum.tools.watching import Frame
+
+_MAX_GIF_FRAMES = 5000
+_END_PAUSE_SECONDS = 1.0
+_TURN_BASED_FPS = 1.5
+_SLOW_FPS = 6
+_FPS = 25
+_DEFAULT_FPS_HELP = f"{_TURN_BASED_FPS} for turn-based games, {_SLOW_FPS} for teams, forager and weiss, else {_FPS}"
 
 
 def watch(
     envs: EnvNames,
     checkpoint: Annotated[
-        Path | None, typer.Option(help="A run's folder, or a checkpoint. Without one, play is random.")
+        Path | None, typer.Option(help="The run folder or checkpoint file of a trained policy to play.")
     ] = None,
     team: Annotated[
-        str | None, typer.Option(help=f"Who holds each seat, with commas between: {LEARNER}, or a scripted player.")
+        str | None,
+        typer.Option(
+            help=f"Comma-separated player for each seat: '{LEARNER}' (the trained policy) or a scripted player.",
+            show_default="the checkpoint's team, or without one, uniform random play",
+        ),
     ] = None,
-    gif: Annotated[Path | None, typer.Option(help="Write this GIF, in place of playing in the terminal.")] = None,
-    episodes: Annotated[int, typer.Option(min=1, help="Episodes to show, of each env.")] = 1,
-    steps: Annotated[int, typer.Option(min=1, help="Show at most so many steps, of each env.")] = 500,
+    gif: Annotated[Path | None, typer.Option(help="Write the frames to this GIF file instead of the terminal.")] = None,
+    episodes: Annotated[int, typer.Option(min=1, help="Number of episodes to show of each game.")] = 1,
+    steps: Annotated[int, typer.Option(min=1, help="Maximum number of steps to show of each game.")] = 500,
     fps: Annotated[
-        float | None, typer.Option(min=0.1, max=1000, help="Frames a second; by default to suit the game.")
+        float | None,
+        typer.Option(min=0.1, max=1000, help="Frames per second.", show_default=_DEFAULT_FPS_HELP),
     ] = None,
-    seed: int = 0,
-    greedy: Annotated[bool, typer.Option("--greedy", help="Take the policy's likeliest action.")] = False,
+    seed: Annotated[int, typer.Option(help="Random seed for the env and the players.")] = 0,
+    greedy: Annotated[
+        bool, typer.Option("--greedy", help="Take the policy's most probable action instead of sampling.")
+    ] = False,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
@@ -39,60 +55,73 @@ def watch(
     options = make_options(settings)
     if gif and gif.suffix.lower() != ".gif":
         raise ValueError(f"--gif must name a .gif file, got {gif}")
-    if gif and steps > _MOST_FRAMES_IN_A_GIF:
-        raise ValueError(f"a GIF holds at most {_MOST_FRAMES_IN_A_GIF:,} steps")
+    if gif and steps > _MAX_GIF_FRAMES:
+        raise ValueError(f"a GIF holds at most {_MAX_GIF_FRAMES:,} steps")
     from simulacrum import make
     from simulacrum.learn.checkpoints import Checkpoint
     from simulacrum.learn.loading import load_policy
     from simulacrum.tools import watching
 
     saved = Checkpoint.read(checkpoint) if checkpoint else None
-    with saved.explaining() if saved else nullcontext():
-        env = make(one_or_mixed(envs), len(envs), **(saved.options if saved else {}) | options)
+    if saved:
+        options = saved.options | options
+        team = team or saved.settings.get("team", LEARNER)
+    with saved.explaining_saved_options() if saved else nullcontext():
+        env = make(one_or_mixed(envs), len(envs), **options)
     policy = load_policy(saved, env) if saved else None
-    names = [x.strip() for x in (team or (saved.settings.get("team", LEARNER) if saved else "uniform")).split(",")]
+    names = [name.strip() for name in (team or "uniform").split(",")]
     if policy:
         policy.seed(seed)
         policy.greedy |= greedy
-        trained = {seat for group in policy.groups for seat in group}
-        for seat in range(policy.task.agents):
-            if names[seat % len(names)] == LEARNER and seat not in trained:
-                raise ValueError(f"the checkpoint has no policy for seat {seat}: give that seat a scripted player")
+        _check_seats(policy, names)
     elif LEARNER in names:
         raise ValueError(f"the player {LEARNER!r} needs --checkpoint")
 
-    returns: list[Any] = []
-    frames = watching.frames(
-        env, [policy if x == LEARNER and policy else x for x in names], seed, episodes, steps, returns
-    )
-    fps = fps or (
-        1.5
-        if "player" in env.interface.situation and env.savable
-        else 6
-        if env.seats > 1 or envs == ["forager"]
-        else 25
-    )
-    shown = watching.write_gif(list(frames), gif, fps, _PAUSE_AT_THE_END) if gif else _play(frames, fps)
+    players = [policy if policy and name == LEARNER else name for name in names]
+    returns: list[float | list[float]] = []
+    frames = watching.frames(env, players, seed, episodes, steps, returns)
+    fps = fps or _default_fps(env, envs)
+    shown = watching.write_gif(list(frames), gif, fps, _END_PAUSE_SECONDS) if gif else _play(frames, fps)
     env.close()
     if gif:
         print(f"wrote {shown} frames to {gif}")
     if as_json:
-        print_json({"env": " ".join(envs), "frames": shown, "returns": returns, "gif": gif and str(gif)})
+        print_json({"env": " ".join(envs), "frames": shown, "returns": returns, "gif": str(gif) if gif else None})
 
 
-def _play(frames: Iterable[Any], fps: float) -> int:
+def _check_seats(policy: "Policy", names: list[str]) -> None:
+    trained = {seat for group in policy.seat_groups for seat in group}
+    for seat in range(policy.task.agents):
+        if names[seat % len(names)] == LEARNER and seat not in trained:
+            raise ValueError(f"the checkpoint has no policy for seat {seat}: give that seat a scripted player")
+
+
+def _default_fps(env: "Env", names: list[str]) -> float:
+    if "player" in env.interface.situation and env.savable:
+        return _TURN_BASED_FPS
+    if env.seats > 1 or names == ["forager"]:
+        return _SLOW_FPS
+    return _FPS
+
+
+def _play(frames: Iterable["Frame"], fps: float) -> int:
+    """Shows the frames in the terminal, and returns their number."""
     from rich.console import Console
     from rich.live import Live
 
-    console, shown = Console(), 0
+    shown = 0
     if not sys.stdout.isatty():
-        for shown, frame in enumerate(frames, 1):  # noqa: B007
+        for frame in frames:
             print(frame.canvas.text(32, coloured=False).plain, end="\n\n")
+            shown += 1
         return shown
+    console = Console()
     with Live(console=console, auto_refresh=False) as live:
-        for shown, frame in enumerate(frames, 1):  # noqa: B007
-            due = time.monotonic() + 1 / fps + _PAUSE_AT_THE_END * frame.last
-            room = min(console.width, 2 * (console.height - len(frame.canvas.captions) - 2), 64)
-            live.update(frame.canvas.text(max(16, room)), refresh=True)
-            time.sleep(max(0, due - time.monotonic()))
+        for frame in frames:
+            pause = _END_PAUSE_SECONDS if frame.last else 0
+            next_frame_time = time.monotonic() + 1 / fps + pause
+            columns = min(console.width, 2 * (console.height - len(frame.canvas.captions) - 2), 64)
+            live.update(frame.canvas.text(max(16, columns)), refresh=True)
+            time.sleep(max(0, next_frame_time - time.monotonic()))
+            shown += 1
     return shown

@@ -1,4 +1,7 @@
-"""A learner's work is a list of calls on fixed tensors, which a GPU can record once and replay."""
+"""A learner's work is a list of calls on fixed tensors, which a GPU can record once and replay.
+
+A method named `..._calls` does no work itself: it returns such a list.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,10 +33,11 @@ class Uncaptured:
 
 
 class Replayed:
-    """On a GPU the first call runs as it is, which compiles and allocates. The second captures CUDA graphs."""
+    """Runs a list of calls. On a GPU the first run compiles and allocates, and later ones replay CUDA graphs."""
 
     def __init__(self, calls: Sequence[Call], device: torch.device, capturable: bool = True) -> None:
-        self.calls, self.device = calls, device
+        self.calls = calls
+        self.device = device
         self.capturable = capturable and device.type == "cuda"
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self._warm = False
@@ -54,7 +58,8 @@ class Replayed:
                 run(self._replays)
 
     def _warm_up(self) -> None:
-        ours, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        ours = torch.cuda.current_stream()
+        side = torch.cuda.Stream()
         torch_calls = lanes.torch_calls()
         side.wait_stream(ours)
         with torch.cuda.stream(side):
@@ -75,9 +80,10 @@ class Replayed:
 
 @contextmanager
 def _tensor_cores() -> Iterator[None]:
-    """TF32 for the networks' products. It never touches an env, whose kernels have none."""
+    """Allows TF32 in the networks' matrix products. An env's kernels have no such product, so they stay exact."""
     settings = torch.backends.cuda.matmul
-    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    before = settings.fp32_precision
+    settings.fp32_precision = "tf32"
     try:
         yield
     finally:

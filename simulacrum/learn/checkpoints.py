@@ -13,15 +13,16 @@ from torch import Tensor
 
 from simulacrum.contract import state_dict
 from simulacrum.contract.actions import as_literal, discrete_space
-from simulacrum.learn.config import CONFIGS, Config
+from simulacrum.learn.config import CONFIGS, Config, FilledConfig
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.runtime.env import Env
 from simulacrum.support import archive
 
 FILE_NAME = "checkpoint.safetensors"
 FORMAT = archive.Format("checkpoint", 1)
-_OF_THE_MACHINE = ("device", "backend", "debug", "failures_dir")
-_OF_AN_ENGINE = ("num_threads", "vectorization_mode")  # These change no result.
+# Keywords for `make` that may differ when a run resumes.
+_MACHINE_OPTIONS = ("device", "backend", "debug", "failures_dir")
+_ENGINE_OPTIONS = ("num_threads", "vectorization_mode")  # These change no result.
 
 
 def file_of(path: str | Path) -> Path:
@@ -31,6 +32,8 @@ def file_of(path: str | Path) -> Path:
 
 @dataclass
 class Checkpoint:
+    """The fields other than `tensors` are the file's JSON header, so their names are part of its format."""
+
     algorithm: str
     env: str
     settings: dict[str, Any]
@@ -38,21 +41,30 @@ class Checkpoint:
     steps: int
     tensors: Mapping[str, Tensor]
     adapters: list[str] | None = None  # Of a mixed batch: each class's name, and how many features it gives.
-    described: dict[str, Any] | None = None  # Every keyword, literal or not: see `describe_options`.
+    described: dict[str, object] | None = None  # Every keyword, literal or not: see `describe_options`.
 
     @classmethod
     def of(
         cls,
         env: Env,
         config: Config,
-        options: Mapping[str, Any],
-        described: dict[str, Any],
+        options: Mapping[str, object],
+        described: dict[str, object],
         steps: int,
         tensors: Mapping[str, Tensor],
     ) -> "Checkpoint":
-        literals = {name: _literal(name, value) for name, value in options.items() if name not in _OF_THE_MACHINE}
+        literals = {name: _literal(name, value) for name, value in options.items() if name not in _MACHINE_OPTIONS}
         kept = {name: text for name, text in literals.items() if text}
-        return cls(config.algorithm, env.name, config.given(), kept, steps, tensors, _adapters_of(env), described)
+        return cls(
+            algorithm=config.algorithm,
+            env=env.name,
+            settings=config.given(),
+            literals=kept,
+            steps=steps,
+            tensors=tensors,
+            adapters=_adapters_of(env),
+            described=described,
+        )
 
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
@@ -63,15 +75,16 @@ class Checkpoint:
         archive.write(path, FORMAT, self._header(), self.tensors)
 
     @property
-    def config(self) -> Any:
+    def config(self) -> FilledConfig:
         return CONFIGS[self.algorithm](**self.settings).filled({})
 
     @property
     def options(self) -> dict[str, Any]:
+        """The saved keywords for `make`."""
         return {name: _parsed(name, text) for name, text in self.literals.items()}
 
-    def continued(self, given: Any) -> Any:
-        """The saved settings. Only the length of the run, and of its scoring, may change."""
+    def resumed_config(self, given: Config) -> FilledConfig:
+        """The saved settings. `given` may change only the length of training and of the evaluation."""
         if given.algorithm != self.algorithm:
             raise ValueError(f"the checkpoint was trained with {self.algorithm}, not {given.algorithm}")
         for name, value in given.given().items():
@@ -82,8 +95,8 @@ class Checkpoint:
         return given.filled(self.settings)
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """For making an env with the saved keywords, which the user did not just type."""
+    def explaining_saved_options(self) -> Iterator[None]:
+        """If `make` refuses a keyword, this adds the saved ones to its message, since the user did not type them."""
         try:
             yield
         except TypeError as error:
@@ -102,19 +115,22 @@ class Checkpoint:
                     "From Python, pass the same adapters= as in training"
                 )
 
-    def check_options(self, described: Mapping[str, Any]) -> None:
-        """For an env with no saved state, which would otherwise be what notices a change."""
-        if self.described is not None:
-            for name, saved, given in state_dict.changes(self.described, described):
-                raise ValueError(f"the run has {name} = {saved}, and cannot resume with {given}")
+    def check_options(self, described: Mapping[str, object]) -> None:
+        """Refuses changed keywords. An env with a saved state does that itself, when it loads the state."""
+        if self.described is None:
+            return
+        change = next(state_dict.changes(self.described, described), None)
+        if change:
+            name, saved, given = change
+            raise ValueError(f"the run has {name} = {saved}, and cannot resume with {given}")
 
-    def _header(self) -> dict[str, Any]:
+    def _header(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "tensors"}
 
 
-def shared(path: str | Path, world: ProcessGroup) -> Checkpoint:
-    """Rank 0 reads it for all."""
-    if world.size == 1:
+def read_on_all_ranks(path: str | Path, process_group: ProcessGroup) -> Checkpoint:
+    """Rank 0 reads the file and sends it to the others, whose machines need not have it."""
+    if process_group.size == 1:
         return Checkpoint.read(path)
     read: list[Checkpoint] = []
 
@@ -122,32 +138,35 @@ def shared(path: str | Path, world: ProcessGroup) -> Checkpoint:
         read.append(Checkpoint.read(path))
         return json.dumps(read[0]._header()).encode()
 
-    fields = json.loads(world.from_leader(header))
-    tensors = world.from_leader(lambda: safetensors.torch.save(dict(read[0].tensors)))
+    fields = json.loads(process_group.broadcast_from_leader(header))
+    tensors = process_group.broadcast_from_leader(lambda: safetensors.torch.save(dict(read[0].tensors)))
     return Checkpoint(**fields, tensors=safetensors.torch.load(tensors))
 
 
-def algorithm_of(path: Any) -> str:
+def algorithm_of(path: str | Path) -> str:
     return archive.read_header(file_of(path), FORMAT)["algorithm"]
 
 
-def describe_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON data. Functions and classes are known by their names."""
-    return {k: state_dict.as_data(v) for k, v in options.items() if k not in (*_OF_THE_MACHINE, *_OF_AN_ENGINE)}
+def describe_options(options: Mapping[str, object]) -> dict[str, object]:
+    """The keywords for `make`, as JSON data. Functions and classes are known by their names."""
+    return {k: state_dict.as_data(v) for k, v in options.items() if k not in (*_MACHINE_OPTIONS, *_ENGINE_OPTIONS)}
 
 
 def _adapters_of(env: Env) -> list[str]:
     return [f"{type(x).__name__} with {x.feature_count()} features" for x in env.interface.adapters]
 
 
-def _literal(name: str, value: Any) -> str | None:
-    """None unless the text gives the value back."""
+def _literal(name: str, value: object) -> str | None:
+    """The value as a Python literal, or None if parsing that would not give the value back."""
+    if hasattr(value, "tolist"):  # An array or a tensor would come back as a list.
+        return None
     try:
-        return as_literal(value) if not hasattr(value, "tolist") and _parsed(name, as_literal(value)) == value else None
+        text = as_literal(value)
+        return text if _parsed(name, text) == value else None
     except (ValueError, SyntaxError):
         return None
 
 
-def _parsed(name: str, text: str) -> Any:
+def _parsed(name: str, text: str) -> object:
     value = ast.literal_eval(text)
     return discrete_space(value) if name == "action_space" and value is not None else value

@@ -1,4 +1,7 @@
-"""The learners' settings. They are also the options of `simulacrum train`, so this module must not import torch."""
+"""The learners' settings. They are also the options of `simulacrum train`, so this module must not import torch.
+
+A new setting needs an entry in `SETTINGS`, a field in the algorithm's config, and a default in its filled config.
+"""
 
 import dataclasses
 import math
@@ -7,98 +10,124 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
-LEARNER = "learner"
+LEARNER = "learner"  # In a team, the name of a seat that the policy holds.
+SettingValue = int | float | bool | str
 
 
 class Setting(NamedTuple):
     type: type
-    meaning: str
+    help: str
     low: float = 0
     high: float = math.inf
 
 
 SETTINGS = {
-    "steps": Setting(int, "Env steps to train for, rounded up to whole rollouts.", 1, 2**62),
-    "num_envs": Setting(int, "Instances stepped together, over all devices.", 1),
-    "horizon": Setting(int, "Steps of each instance between two rounds of updates.", 1, 2**16),
-    "epochs": Setting(int, "Passes over each rollout.", 1, 2**10),
-    "minibatches": Setting(int, "Updates in each pass.", 1, 2**16),
-    "hidden": Setting(int, "Width of the hidden layers.", 1, 2**13),
-    "learning_rate": Setting(float, "Adam's step size at the start; it falls linearly to zero."),
-    "gamma": Setting(float, "Discount.", 0, 1),
-    "gae_lambda": Setting(float, "Weight of longer returns in the advantage.", 0, 1),
-    "clip": Setting(float, "How far the probability ratio may move from 1."),
-    "entropy_weight": Setting(float, "Bonus for a policy that stays random."),
-    "max_grad_norm": Setting(float, "Gradients longer than this are scaled down."),
-    "seed": Setting(int, "Seeds the env, the weights and the sampling.", 0, 2**63 - 1),
-    "scale_observations": Setting(bool, "Standardise observations by their running mean and spread."),
-    "indicators": Setting(int, "Treat entries with whole bounds at most this far apart as categories too.", 0, 256),
-    "scale_rewards": Setting(bool, "Divide rewards by the running size of their discounted sum."),
-    "noise_hold": Setting(int, "Steps for which the run's first quarter keeps a random draw, to explore further.", 1),
-    "random_moves": Setting(float, "In self-play, the share of training moves that are made at random.", 0, 1),
-    "train_limit": Setting(int, "Cut training episodes at this many steps; 0 leaves the env's limit, as scoring does."),
-    "switch_every": Setting(
-        int, "In a mixed batch, move every row on to the next env after so many steps; 0 never does."
+    "steps": Setting(int, "Total env steps to train for, rounded up to whole rollouts.", 1, 2**62),
+    "num_envs": Setting(int, "Number of parallel envs, over all devices.", 1),
+    "horizon": Setting(int, "Rollout length: the steps that each env takes between rounds of updates.", 1, 2**16),
+    "epochs": Setting(int, "Number of passes over each rollout.", 1, 2**10),
+    "minibatches": Setting(int, "Number of minibatches, and so of gradient steps, in each epoch.", 1, 2**16),
+    "hidden": Setting(int, "Width of the networks' hidden layers.", 1, 2**13),
+    "learning_rate": Setting(float, "Adam's initial learning rate, which is annealed linearly to zero."),
+    "gamma": Setting(float, "Discount factor.", 0, 1),
+    "gae_lambda": Setting(float, "Lambda of generalised advantage estimation (GAE).", 0, 1),
+    "clip": Setting(float, "Clipping range of the probability ratio in the surrogate objective."),
+    "entropy_weight": Setting(float, "Coefficient of the entropy bonus."),
+    "max_grad_norm": Setting(float, "Maximum norm for gradient clipping, applied to each network separately."),
+    "seed": Setting(int, "Random seed for the env, the initial weights and all sampling.", 0, 2**63 - 1),
+    "scale_observations": Setting(bool, "Normalise observations by their running mean and standard deviation."),
+    "indicators": Setting(
+        int,
+        "Add one-hot inputs for each observation entry whose bounds are integers at most this far apart (0 is off).",
+        0,
+        256,
     ),
-    "team": Setting(str, f"Who holds each seat, with commas between: {LEARNER}, or a scripted player."),
-    "shared_policy": Setting(bool, "One policy for all learning seats, or one for each."),
-    "episodes": Setting(int, "Fresh episodes on which the finished policy is scored.", 1),
-    "capacity": Setting(int, "Transitions kept for replay.", 1),
-    "batch_size": Setting(int, "Transitions in one update.", 1, 2**20),
-    "updates": Setting(int, "Updates after each horizon.", 1, 2**16),
-    "warmup": Setting(int, "Env steps before the first update."),
-    "target_every": Setting(int, "Updates between copies to the target network.", 1),
-    "n_step": Setting(int, "Rewards summed before the target network takes over.", 1, 64),
-    "exploration": Setting(float, "Share of the run over which the chance of a random action falls.", 0, 1),
-    "final_epsilon": Setting(float, "The chance of a random action after that.", 0, 1),
-    "prioritized": Setting(bool, "Replay transitions in proportion to their errors."),
+    "scale_rewards": Setting(bool, "Normalise rewards by the running root mean square of the discounted return."),
+    "noise_hold": Setting(
+        int, "Reuse the action-sampling noise for this many steps in the first quarter of training (1 is off).", 1
+    ),
+    "random_moves": Setting(float, "In self-play, the probability of replacing a move with a random legal one.", 0, 1),
+    "train_limit": Setting(int, "Truncate training episodes at this many steps (0 keeps the env's own limit)."),
+    "switch_every": Setting(
+        int, "In a mixed batch, switch every row to the next game after this many env steps in total (0 is off)."
+    ),
+    "team": Setting(str, f"Comma-separated player for each seat: '{LEARNER}' or a scripted player's name."),
+    "shared_policy": Setting(bool, "Share one policy among all learning seats, instead of training one for each."),
+    "episodes": Setting(int, "Number of evaluation episodes played after training.", 1),
+    "capacity": Setting(int, "Size of the replay buffer, in transitions.", 1),
+    "batch_size": Setting(int, "Number of transitions sampled for each gradient step.", 1, 2**20),
+    "updates": Setting(int, "Number of gradient steps after each rollout.", 1, 2**16),
+    "warmup": Setting(int, "Env steps of random play before learning starts."),
+    "target_every": Setting(int, "Number of gradient steps between updates of the target network.", 1),
+    "n_step": Setting(int, "Number of rewards in an n-step return, before bootstrapping.", 1, 64),
+    "exploration": Setting(float, "Fraction of training over which epsilon is annealed to --final-epsilon.", 0, 1),
+    "final_epsilon": Setting(float, "Probability of a random action once epsilon has been annealed.", 0, 1),
+    "prioritized": Setting(bool, "Use prioritised experience replay, which favours large TD errors."),
 }
+_ACCEPTED_TYPES: dict[type, tuple[type, str]] = {
+    int: (numbers.Integral, "an integer"),
+    float: (numbers.Real, "a number"),
+    bool: (bool, "True or False"),
+    str: (str, "text"),
+}
+MIN_REPLAY_STEPS_PER_ENV = 8
 
 
 @dataclass(frozen=True)
-class Config:
-    """A setting left as None takes the env's own default, or failing that the `usual` one."""
-
+class _Config:
     algorithm: ClassVar[str]
-    usual: ClassVar[Mapping[str, Any]]
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             object.__setattr__(self, name, _checked(name, value))
 
     def given(self) -> dict[str, Any]:
+        """The settings that are not None, as keywords for a config."""
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
-    def filled(self, defaults: Mapping[str, Any]) -> Any:
-        """With every setting decided."""
-        return type(self)(**{**self.usual, **defaults, **self.given()})
-
     def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)
 
 
-def _checked(name: str, value: Any) -> Any:
-    kind, _, low, high = SETTINGS[name]
-    seats = value.split(",") if isinstance(value, str) else value
-    if name == "team" and isinstance(seats, list | tuple) and all(isinstance(x, str) for x in seats):
-        return ",".join(x.strip() for x in seats)
-    wanted, words = {
-        int: (numbers.Integral, "an integer"),
-        float: (numbers.Real, "a number"),
-        bool: (bool, "True or False"),
-        str: (str, "text"),
-    }[kind]
-    if not isinstance(value, wanted) or isinstance(value, bool) != (kind is bool):
-        raise TypeError(f"{name} must be {words}, got {value!r}")
-    if kind in (int, float) and not (low <= value <= high and value != math.inf):  # type: ignore[operator]
-        raise ValueError(
-            f"{name} must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}, got {value}"
-        )
-    return kind(value)
+def _checked(name: str, value: object) -> SettingValue:
+    """The value as its setting's plain Python type."""
+    setting = SETTINGS[name]
+    if name == "team":
+        seats = value.split(",") if isinstance(value, str) else value
+        if isinstance(seats, list | tuple) and all(isinstance(seat, str) for seat in seats):
+            return ",".join(seat.strip() for seat in seats)
+    accepted, description = _ACCEPTED_TYPES[setting.type]
+    bool_for_a_number = isinstance(value, bool) and setting.type is not bool
+    if bool_for_a_number or not isinstance(value, accepted):
+        raise TypeError(f"{name} must be {description}, got {value!r}")
+    if setting.type in (int, float) and isinstance(value, numbers.Real):
+        _check_range(name, value)
+    return setting.type(value)
+
+
+def _check_range(name: str, value: numbers.Real) -> None:
+    setting = SETTINGS[name]
+    if value < setting.low or not value <= setting.high or value == math.inf:  # NaN fails the second test.
+        allowed = f"at least {setting.low}" if setting.high == math.inf else f"from {setting.low} to {setting.high}"
+        raise ValueError(f"{name} must be {allowed}, got {value}")
 
 
 @dataclass(frozen=True)
-class PPOConfig(Config):
+class PPOConfig(_Config):
+    """PPO's settings. `SETTINGS` and `simulacrum train --help` explain each.
+
+    A setting left as None takes the built-in game's own default from `defaults.py`, or else that of `FilledPPOConfig`.
+
+    Example:
+        >>> from simulacrum.learn.config import PPOConfig
+        >>> config = PPOConfig(steps=100_000).replace(gamma=0.95)
+        >>> config.given()
+        {'steps': 100000, 'gamma': 0.95}
+        >>> config.filled({}).clip
+        0.2
+    """
+
     steps: int | None = None
     num_envs: int | None = None
     horizon: int | None = None
@@ -124,25 +153,54 @@ class PPOConfig(Config):
     episodes: int | None = None
 
     algorithm = "ppo"
-    usual: ClassVar[Mapping[str, Any]] = {
-        **{"steps": 8_000_000, "num_envs": 1024, "horizon": 32, "epochs": 1, "minibatches": 8, "hidden": 64},
-        **{"learning_rate": 3e-3, "gamma": 0.99, "gae_lambda": 0.9, "clip": 0.2, "entropy_weight": 0.003},
-        **{"max_grad_norm": 0.5, "seed": 0, "scale_observations": True, "scale_rewards": True},
-        **{
-            "indicators": 0,
-            "noise_hold": 1,
-            "random_moves": 0.0,
-            "train_limit": 0,
-            "switch_every": 0,
-            "team": LEARNER,
-            "shared_policy": True,
-            "episodes": 16_384,
-        },
-    }
+
+    def filled(self, defaults: Mapping[str, SettingValue]) -> "FilledPPOConfig":
+        """Fills each setting that is None from `defaults`, or else with its general default."""
+        return FilledPPOConfig(**{**defaults, **self.given()})
 
 
 @dataclass(frozen=True)
-class DQNConfig(Config):
+class FilledPPOConfig(PPOConfig):
+    """A `PPOConfig` in which no setting is None. These are the general defaults."""
+
+    steps: int = 8_000_000
+    num_envs: int = 1024
+    horizon: int = 32
+    epochs: int = 1
+    minibatches: int = 8
+    hidden: int = 64
+    learning_rate: float = 3e-3
+    gamma: float = 0.99
+    gae_lambda: float = 0.9
+    clip: float = 0.2
+    entropy_weight: float = 0.003
+    max_grad_norm: float = 0.5
+    seed: int = 0
+    scale_observations: bool = True
+    indicators: int = 0
+    scale_rewards: bool = True
+    noise_hold: int = 1
+    random_moves: float = 0.0
+    train_limit: int = 0
+    switch_every: int = 0
+    team: str = LEARNER
+    shared_policy: bool = True
+    episodes: int = 16_384
+
+
+@dataclass(frozen=True)
+class DQNConfig(_Config):
+    """DQN's settings. `SETTINGS` and `simulacrum train --help` explain each.
+
+    A setting left as None takes the built-in game's own default from `defaults.py`, or else that of `FilledDQNConfig`.
+
+    Example:
+        >>> from simulacrum.learn.config import DQNConfig
+        >>> config = DQNConfig(prioritized=True).filled({})
+        >>> config.prioritized, config.n_step
+        (True, 3)
+    """
+
     steps: int | None = None
     num_envs: int | None = None
     horizon: int | None = None
@@ -165,17 +223,41 @@ class DQNConfig(Config):
     episodes: int | None = None
 
     algorithm = "dqn"
-    usual: ClassVar[Mapping[str, Any]] = {
-        **{"steps": 2_000_000, "num_envs": 64, "horizon": 1, "updates": 1, "batch_size": 256, "capacity": 500_000},
-        **{"warmup": 10_000, "hidden": 64, "learning_rate": 1e-3, "gamma": 0.99, "n_step": 3, "target_every": 250},
-        **{"exploration": 0.2, "final_epsilon": 0.05, "prioritized": False, "max_grad_norm": 10.0, "seed": 0},
-        **{"scale_observations": True, "indicators": 0, "episodes": 16_384},
-    }
 
-    def filled(self, defaults: Mapping[str, Any]) -> Any:
-        """A capacity that was not given holds a few steps of every row, however many there are."""
-        decided = super().filled(defaults)
-        return decided.replace(capacity=self.capacity or max(decided.capacity, 8 * decided.num_envs))
+    def filled(self, defaults: Mapping[str, SettingValue]) -> "FilledDQNConfig":
+        """As `PPOConfig.filled`. A capacity that was not given grows to hold a few steps of every env."""
+        filled = FilledDQNConfig(**{**defaults, **self.given()})
+        if self.capacity is not None:
+            return filled
+        return filled.replace(capacity=max(filled.capacity, MIN_REPLAY_STEPS_PER_ENV * filled.num_envs))
 
 
-CONFIGS: dict[str, Any] = {"ppo": PPOConfig, "dqn": DQNConfig}
+@dataclass(frozen=True)
+class FilledDQNConfig(DQNConfig):
+    """A `DQNConfig` in which no setting is None. These are the general defaults."""
+
+    steps: int = 2_000_000
+    num_envs: int = 64
+    horizon: int = 1
+    updates: int = 1
+    batch_size: int = 256
+    capacity: int = 500_000
+    warmup: int = 10_000
+    hidden: int = 64
+    learning_rate: float = 1e-3
+    gamma: float = 0.99
+    n_step: int = 3
+    target_every: int = 250
+    exploration: float = 0.2
+    final_epsilon: float = 0.05
+    prioritized: bool = False
+    max_grad_norm: float = 10.0
+    seed: int = 0
+    scale_observations: bool = True
+    indicators: int = 0
+    episodes: int = 16_384
+
+
+Config = PPOConfig | DQNConfig
+FilledConfig = FilledPPOConfig | FilledDQNConfig
+CONFIGS: dict[str, type[Config]] = {"ppo": PPOConfig, "dqn": DQNConfig}

@@ -1,72 +1,113 @@
-"""Where a built-in env learns better, or sooner, with other settings than the usual ones."""
+"""Each built-in game's own defaults: the settings with which it learns better, or sooner, than with the general ones.
+
+`simulacrum train --help` lists them, so this module must not import torch.
+"""
 
 from collections.abc import Mapping
-from typing import Any
 
-_SELF_PLAY = {"gamma": 1.0, "scale_observations": False, "scale_rewards": False}
-# Until a goal is seen, advantages are all noise and the policy narrows. Held draws and long rollouts see one at once.
-_FAR_GOAL = {"num_envs": 64, "horizon": 128, "noise_hold": 8}
-_PPO: dict[str, dict[str, Any]] = {
-    "cartpole": {"steps": 1_500_000, "num_envs": 256, "gae_lambda": 0.95, "entropy_weight": 0.0},
-    "pendulum": {"steps": 6_000_000, "num_envs": 256, "epochs": 2, "gamma": 0.97, "entropy_weight": 0.0},
-    "acrobot": {**_FAR_GOAL, "steps": 3_000_000, "gae_lambda": 0.95, "entropy_weight": 0.02},
-    "mountain_car": {
-        **{**_FAR_GOAL, "steps": 4_000_000, "horizon": 1024, "minibatches": 32, "noise_hold": 16},
-        **{"gae_lambda": 0.98, "entropy_weight": 0.03, "train_limit": 100_000},
-    },
-    "forager": {"steps": 24_000_000, "gae_lambda": 0.95, "entropy_weight": 0.01},
-    "forager in view": {"steps": 30_000_000, "gamma": 0.95, "gae_lambda": 0.8, "entropy_weight": 0.01},
-    "bucket_brigade": {  # With a shorter view than this, losing a house to prolong the game looks better than winning.
-        **{"steps": 12_000_000, "num_envs": 512, "gamma": 0.998, "gae_lambda": 0.8, "learning_rate": 5e-3},
-        **{"entropy_weight": 0.005, "indicators": 2, "train_limit": 200, "episodes": 4096},
-    },
-    "connect_four": {  # Without random moves, self-play narrows to a few lines and loses to play that leaves them.
-        **{**_SELF_PLAY, "steps": 24_000_000, "hidden": 128, "minibatches": 16, "learning_rate": 2e-3},
-        **{"gamma": 0.97, "gae_lambda": 0.7, "entropy_weight": 0.03, "random_moves": 0.25},
-    },
-    "leduc": {**_SELF_PLAY, "scale_rewards": True, "gae_lambda": 1.0, "entropy_weight": 0.1},
-    "weiss": {**_SELF_PLAY, "steps": 4_000_000, "num_envs": 256, "scale_observations": True, "episodes": 4096},
-    "atari": {
-        **{"steps": 10_000_000, "num_envs": 16, "horizon": 128, "epochs": 4, "minibatches": 8, "hidden": 256},
-        **{"learning_rate": 2.5e-4, "gae_lambda": 0.95, "clip": 0.1, "entropy_weight": 0.01, "scale_rewards": False},
-        "episodes": 16,
-    },
-    "gymnasium": {
-        "steps": 1_000_000,
-        "num_envs": 64,
-        "horizon": 64,
-        "epochs": 4,
-        "learning_rate": 1e-3,
-        "episodes": 4096,
-    },
-    "mixed": {
-        **{"steps": 16_000_000, "num_envs": 256, "horizon": 128, "minibatches": 16},
-        **{"gae_lambda": 0.95, "entropy_weight": 0.02, "noise_hold": 8},
-    },
+from simulacrum.learn.config import DQNConfig, PPOConfig, SettingValue
+
+# The entries that are not a game's name.
+FORAGER_SEEING_BERRIES = "forager with see_berries"
+MIXED_BATCH = "a mixed batch"
+
+_SELF_PLAY = PPOConfig(gamma=1.0, scale_observations=False, scale_rewards=False)
+# Until the goal is first reached, advantages are pure noise and the policy's entropy collapses. Holding the sampling
+# noise over long rollouts reaches it at once.
+_SPARSE_REWARD = PPOConfig(num_envs=64, horizon=128, noise_hold=8)
+
+_PPO = {
+    "cartpole": PPOConfig(steps=1_500_000, num_envs=256, gae_lambda=0.95, entropy_weight=0.0),
+    "pendulum": PPOConfig(steps=6_000_000, num_envs=256, epochs=2, gamma=0.97, entropy_weight=0.0),
+    "acrobot": _SPARSE_REWARD.replace(steps=3_000_000, gae_lambda=0.95, entropy_weight=0.02),
+    "mountain_car": _SPARSE_REWARD.replace(
+        steps=4_000_000,
+        horizon=1024,
+        minibatches=32,
+        noise_hold=16,
+        gae_lambda=0.98,
+        entropy_weight=0.03,
+        train_limit=100_000,
+    ),
+    "forager": PPOConfig(steps=24_000_000, gae_lambda=0.95, entropy_weight=0.01),
+    FORAGER_SEEING_BERRIES: PPOConfig(steps=30_000_000, gamma=0.95, gae_lambda=0.8, entropy_weight=0.01),
+    "bucket_brigade": PPOConfig(
+        steps=12_000_000,
+        num_envs=512,
+        gamma=0.998,  # With a lower one, losing a house to prolong the game looks better than winning.
+        gae_lambda=0.8,
+        learning_rate=5e-3,
+        entropy_weight=0.005,
+        indicators=2,
+        train_limit=200,
+        episodes=4096,
+    ),
+    "connect_four": _SELF_PLAY.replace(
+        steps=24_000_000,
+        hidden=128,
+        minibatches=16,
+        learning_rate=2e-3,
+        gamma=0.97,
+        gae_lambda=0.7,
+        entropy_weight=0.03,
+        random_moves=0.25,  # Without them, self-play collapses to a few openings and loses to play that leaves those.
+    ),
+    "leduc": _SELF_PLAY.replace(scale_rewards=True, gae_lambda=1.0, entropy_weight=0.1),
+    "weiss": _SELF_PLAY.replace(steps=4_000_000, num_envs=256, scale_observations=True, episodes=4096),
+    "atari": PPOConfig(
+        steps=10_000_000,
+        num_envs=16,
+        horizon=128,
+        epochs=4,
+        minibatches=8,
+        hidden=256,
+        learning_rate=2.5e-4,
+        gae_lambda=0.95,
+        clip=0.1,
+        entropy_weight=0.01,
+        scale_rewards=False,
+        episodes=16,
+    ),
+    "gymnasium": PPOConfig(steps=1_000_000, num_envs=64, horizon=64, epochs=4, learning_rate=1e-3, episodes=4096),
+    MIXED_BATCH: PPOConfig(
+        steps=16_000_000, num_envs=256, horizon=128, minibatches=16, gae_lambda=0.95, entropy_weight=0.02, noise_hold=8
+    ),
 }
-_DQN: dict[str, dict[str, Any]] = {
-    "gymnasium": {"steps": 1_000_000, "episodes": 4096},
-    "atari": {
-        **{"steps": 10_000_000, "num_envs": 16, "batch_size": 64, "capacity": 100_000, "warmup": 20_000, "hidden": 256},
-        **{"learning_rate": 2.5e-4, "target_every": 500, "exploration": 0.1, "final_epsilon": 0.01, "episodes": 16},
-    },
+_DQN = {
+    "gymnasium": DQNConfig(steps=1_000_000, episodes=4096),
+    "atari": DQNConfig(
+        steps=10_000_000,
+        num_envs=16,
+        batch_size=64,
+        capacity=100_000,
+        warmup=20_000,
+        hidden=256,
+        learning_rate=2.5e-4,
+        target_every=500,
+        exploration=0.1,
+        final_epsilon=0.01,
+        episodes=16,
+    ),
 }
+GAME_DEFAULTS: dict[str, Mapping[str, PPOConfig | DQNConfig]] = {"ppo": _PPO, "dqn": _DQN}
 
 
-def defaults_for(algorithm: str, env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    name = (
-        "mixed"
-        if isinstance(env, list | tuple | dict)
-        else env
-        if isinstance(env, str)
-        else "gymnasium" * hasattr(env, "num_envs")
-    )
-    name += " in view" if name == "forager" and options.get("see_berries") else ""
-    found = {"ppo": _PPO, "dqn": _DQN}[algorithm].get(name, {})
-    # A shorter limit of the user's own is not lengthened, except where long episodes are the point.
-    shorter = (
-        name != "mountain_car"
-        and isinstance(limit := options.get("max_steps"), int)
-        and limit < found.get("train_limit", 0)
-    )
-    return found | {"train_limit": 0} if shorter else found
+def defaults_for(algorithm: str, env: object, options: Mapping[str, object]) -> dict[str, SettingValue]:
+    """The own defaults of `make(env, **options)`. Rules of the user's have none."""
+    name = _entry_name(env, options)
+    if name not in GAME_DEFAULTS[algorithm]:
+        return {}
+    defaults = GAME_DEFAULTS[algorithm][name].given()
+    # A shorter limit of the user's own is not lengthened, except for mountain car, which needs long episodes to learn.
+    max_steps = options.get("max_steps")
+    if name != "mountain_car" and isinstance(max_steps, int) and max_steps < defaults.get("train_limit", 0):
+        defaults["train_limit"] = 0
+    return defaults
+
+
+def _entry_name(env: object, options: Mapping[str, object]) -> str:
+    if isinstance(env, list | tuple | dict):
+        return MIXED_BATCH
+    if isinstance(env, str):
+        return FORAGER_SEEING_BERRIES if env == "forager" and options.get("see_berries") else env
+    return "gymnasium" if hasattr(env, "num_envs") else ""

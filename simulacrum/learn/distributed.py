@@ -11,8 +11,8 @@ from torch import Tensor
 
 from simulacrum.learn.calls import Call, Uncaptured
 
-PATIENCE_SECONDS = 120
-_MOST_RANKS_TO_EXCHANGE = 4  # Between two processes, gloo's all_reduce took three times as long as one exchange.
+TIMEOUT_SECONDS = 120
+_MAX_RANKS_TO_EXCHANGE = 4  # Between two processes, gloo's all_reduce took three times as long as one exchange.
 
 
 class RankLost(RuntimeError):
@@ -24,89 +24,95 @@ def launched_by_torchrun() -> bool:
 
 
 class ProcessGroup:
-    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
-        self.device, self.rank, self.size = device, rank, size
-        self.leads = rank == 0
+    """This process's rank among `size`, and their collectives. With a size of 1, those do nothing."""
 
-    def share(self, n: int, rank: int | None = None) -> range:
-        """The rows of a batch that a rank owns."""
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device = device
+        self.rank = rank
+        self.size = size
+        self.is_leader = rank == 0
+
+    def rows_of(self, n: int, rank: int | None = None) -> range:
+        """The rows that a rank, by default this one, owns in a batch of `n`."""
         if n < self.size:
             raise ValueError(f"num_envs is {n}, fewer than the {self.size} processes")
         rank = self.rank if rank is None else rank
         return range(n * rank // self.size, n * (rank + 1) // self.size)
 
-    def summing(self, tensor: Tensor) -> list[Call]:
-        """The calls that add a tensor up over the ranks, in place."""
+    def all_reduce_calls(self, tensor: Tensor) -> list[Call]:
+        """The calls that sum a tensor over the ranks, in place."""
         if self.size == 1:
             return []
-        if not tensor.is_cpu or self.size > _MOST_RANKS_TO_EXCHANGE:
+        if not tensor.is_cpu or self.size > _MAX_RANKS_TO_EXCHANGE:
             # Torch's watchdog does not time a collective in a CUDA graph, so it would wait for a lost rank for ever.
-            return [Uncaptured(lambda: self._together(dist.all_reduce, tensor))]
+            return [Uncaptured(lambda: self._run_collective(dist.all_reduce, tensor))]
         sent, received = tensor.new_empty((2, self.size, *tensor.shape))
 
         def exchange() -> None:
-            self._together(dist.all_to_all_single, received, sent.copy_(tensor))
+            self._run_collective(dist.all_to_all_single, received, sent.copy_(tensor))
             torch.sum(received, 0, out=tensor)
 
         return [exchange]
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        for call in self.summing(tensor):
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums a tensor over the ranks, in place, and returns it."""
+        for call in self.all_reduce_calls(tensor):
             call()
         return tensor
 
-    def join_rows(self, tensor: Tensor, n: int) -> Tensor:
-        """Every rank's [rows, ...] of a batch of `n`, end to end."""
+    def all_gather_rows(self, tensor: Tensor, n: int) -> Tensor:
+        """Concatenates every rank's [rows, ...] part of a batch of `n`."""
         if self.size == 1:
             return tensor
-        shares = [len(self.share(n, rank)) for rank in range(self.size)]
-        padded = tensor.new_zeros((max(shares), *tensor.shape[1:]))
+        counts = [len(self.rows_of(n, rank)) for rank in range(self.size)]
+        padded = tensor.new_zeros((max(counts), *tensor.shape[1:]))
         padded[: len(tensor)] = tensor
         raw = padded.view(-1).view(torch.uint8)  # Not every dtype can be sent.
-        parts = [torch.empty_like(raw) for _ in shares]
-        self._together(dist.all_gather, parts, raw)
-        return torch.cat([x.view(tensor.dtype).view_as(padded)[:rows] for x, rows in zip(parts, shares, strict=True)])
+        parts = [torch.empty_like(raw) for _ in counts]
+        self._run_collective(dist.all_gather, parts, raw)
+        return torch.cat([x.view(tensor.dtype).view_as(padded)[:rows] for x, rows in zip(parts, counts, strict=True)])
 
-    def from_leader(self, make: Callable[[], bytes]) -> bytes:
-        """Only rank 0 calls `make`, since other machines need not have its files. If that raises, the others exit."""
+    def broadcast_from_leader(self, make: Callable[[], bytes]) -> bytes:
+        """Only rank 0 calls `make`, and every rank gets its result. If it raises, the other ranks exit."""
         if self.size == 1:
             return make()
-        content, length = b"", torch.tensor([-1], device=self.device)
+        content = b""
+        length = torch.tensor([-1], device=self.device)
         try:
-            if self.leads:
+            if self.is_leader:
                 content = make()
                 length[0] = len(content)
         finally:
-            self._together(dist.broadcast, length, 0)
+            self._run_collective(dist.broadcast, length, 0)
         if length < 0:
             raise SystemExit(0)  # A failure here would have the launcher kill rank 0 before it says why.
+        # A byte of padding, since `frombuffer` refuses an empty buffer.
         sent = torch.frombuffer(bytearray(content.ljust(int(length) + 1)), dtype=torch.uint8).to(self.device)
-        self._together(dist.broadcast, sent, 0)
+        self._run_collective(dist.broadcast, sent, 0)
         return sent[:-1].cpu().numpy().tobytes()
 
-    def _together(self, collective: Callable[..., object], *arguments: object) -> None:
+    def _run_collective(self, collective: Callable[..., object], *arguments: object) -> None:
         try:
             collective(*arguments)
         except RuntimeError as error:
             raise RankLost(
                 f"rank {self.rank} has lost another process of the run, which died or gave no answer for "
-                f"{PATIENCE_SECONDS} s. The last checkpoint is whole; go on from it with --resume"
+                f"{TIMEOUT_SECONDS} s. The last checkpoint is whole; go on from it with --resume"
             ) from error
 
 
 @contextmanager
-def joined(device: torch.device, distributed: bool) -> Iterator[ProcessGroup]:
+def join_process_group(device: torch.device, distributed: bool) -> Iterator[ProcessGroup]:
     """Uses the process group that exists, or starts the one that torchrun describes: NCCL on GPUs, gloo on CPUs."""
     if not distributed:
         yield ProcessGroup(device)
         return
-    ours = not dist.is_initialized()
+    started_here = not dist.is_initialized()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if ours:
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=PATIENCE_SECONDS)
-        )
+    if started_here:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=TIMEOUT_SECONDS))
     yield ProcessGroup(device, dist.get_rank(), dist.get_world_size())
-    if ours:  # Not after an error: with a rank gone, that could wait for ever.
+    if started_here:  # Not after an error: with a rank gone, that could wait for ever.
         dist.destroy_process_group()

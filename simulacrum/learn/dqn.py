@@ -1,4 +1,4 @@
-"""Double DQN (van Hasselt et al. 2016) on the replay buffer, with n-step returns and optional priorities."""
+"""Double DQN (van Hasselt et al. 2016) on the replay buffer, with n-step returns and optional prioritised replay."""
 
 import copy
 import json
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulacrum.kernels.library import policy as kernels
+from simulacrum.contract.outputs import Observation
+from simulacrum.kernels.library import policy as policy_kernels
 from simulacrum.learn import loop
-from simulacrum.learn.agents import Agent, with_fitting_streams
+from simulacrum.learn.agents import Agent, with_fitting_rng_states
 from simulacrum.learn.calls import Call, Replayed, run
-from simulacrum.learn.config import DQNConfig
+from simulacrum.learn.config import DQNConfig, FilledDQNConfig
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.engines import engine_for
 from simulacrum.learn.learner import Learner
@@ -24,196 +25,297 @@ from simulacrum.learn.task import Task
 from simulacrum.replay import ReplayBuffer
 from simulacrum.replay.host import setter
 from simulacrum.runtime.env import Env
+from simulacrum.runtime.factory import EnvSource
 from simulacrum.support.archive import load_exactly
 from simulacrum.support.tensors import map_tensors
 
 __all__ = ["DQN", "DQNAgent", "DQNConfig", "train"]
 
-_MOST_STACKED = 8
+_MAX_STACKED_FRAMES = 8
 
 
 def train(
-    env: Any, config: DQNConfig | None = None, report: Callable[[Progress], None] | None = None, **options: Any
+    env: EnvSource, config: DQNConfig | None = None, report: Callable[[Progress], None] | None = None, **options: Any
 ) -> Result:
-    """As `simulacrum.learn.ppo.train`, on one device. The finished policy is greedy."""
+    """Trains DQN on one device. The arguments and the result are those of `ppo.train`, and the policy is greedy.
+
+    Example:
+        >>> from simulacrum.learn.dqn import DQNConfig, train
+        >>> config = DQNConfig(steps=64, num_envs=8, warmup=32, batch_size=8, capacity=64, hidden=8, episodes=8)
+        >>> train("cartpole", config, backend="torch", max_steps=5).mean_return
+        5.0
+    """
     return loop.train(DQN, env, config or DQNConfig(), report, **options)
 
 
 class DQNAgent(Agent):
-    """It explores while training, and is greedy otherwise. `config.steps` paces exploration and the learning rate."""
+    """Double DQN for a loop of your own. It is epsilon-greedy while training, and greedy after `eval()`.
+
+    Args:
+        env: A batch in which one agent makes one discrete choice.
+        config: The settings, with `num_envs` taken from `env`. Epsilon and the learning rate are annealed on the
+            assumption that training lasts for `config.steps`.
+
+    Example:
+        >>> from simulacrum.learn.dqn import DQNAgent, DQNConfig
+        >>> env = simulacrum.make("cartpole", 8, backend="torch")
+        >>> agent = DQNAgent(env, DQNConfig(warmup=32, batch_size=8, capacity=64, hidden=8))
+        >>> obs, info = env.reset(seed=0)
+        >>> for _ in range(5):
+        ...     actions = agent.act(obs, info)
+        ...     step = env.step(actions)
+        ...     agent.observe(obs, actions, step)
+        ...     figures = agent.optimise()
+        ...     obs, info = step.obs, step.info
+        >>> agent.updates, figures["errors"].shape
+        (2, torch.Size([8]))
+    """
 
     def __init__(self, env: Env, config: DQNConfig | None = None) -> None:
         super().__init__(env)
-        self.config: Any = (config or DQNConfig()).replace(num_envs=env.num_envs).filled({})
-        with torch.inference_mode(False), torch.no_grad():
-            self._build(Task.of(env.interface, self.config.indicators), self.config)
+        self.config = (config or DQNConfig()).replace(num_envs=env.num_envs).filled({})
         self.steps = 0
+        with torch.inference_mode(False), torch.no_grad():
+            task = Task.of(env.interface, self.config.indicators)
+            self._build_networks_and_buffer(task)
+            self._bind_acting(task)
+            self._bind_update(task)
 
-    def _build(self, task: Task, config: Any) -> None:
-        env, device, world = self.env, self.env.device, ProcessGroup(self.env.device)
+    def _build_networks_and_buffer(self, task: Task) -> None:
+        config = self.config
+        device = self.env.device
         self.policy = DQN.new_policy(task, config, torch.Generator().manual_seed(config.seed)).to(device)
         self.target = copy.deepcopy(self.policy.actors[0]).requires_grad_(False)
-        self.optimizer = Adam(list(self.policy.actors), config.learning_rate, self._updates_in_all())
-        stacked = bool(task.image and task.image[0] <= _MOST_STACKED)
-        options = {name: getattr(config, name) for name in ("seed", "n_step", "gamma", "prioritized")}
+        self._target_engine = engine_for(self.target)
+        self.optimizer = Adam(list(self.policy.actors), config.learning_rate, self._total_updates())
         self.buffer = ReplayBuffer(
-            config.capacity, device, frame_stack=stacked, beta_updates=self._updates_in_all(), **options
+            config.capacity,
+            device,
+            frame_stack=task.image_shape is not None and task.image_shape[0] <= _MAX_STACKED_FRAMES,
+            beta_updates=self._total_updates(),
+            seed=config.seed,
+            n_step=config.n_step,
+            gamma=config.gamma,
+            prioritized=config.prioritized,
         )
 
-        model, choices = env.buffers().step, {"size": task.layout.width, "lowest": int(task.lowest[0])}
-        self._seen = {"obs": model.obs, **({"legal_mask": model.info["legal_mask"]} if task.masked else {})}
-        self._actions, self._chance = (
-            model.reward.new_empty((1, env.num_envs, *task.actions.shape), dtype=torch.int64),
-            self.optimizer.weights.new_zeros(1),
+    def _bind_acting(self, task: Task) -> None:
+        """Makes the calls from an observation, copied into `_seen`, to epsilon-greedy `_actions`."""
+        env = self.env
+        example = env.buffers().step
+        self._seen = {"obs": example.obs}
+        if task.masked:
+            self._seen["legal_mask"] = example.info["legal_mask"]
+        self._actions = torch.empty((1, env.num_envs, *task.actions.shape), dtype=torch.int64, device=env.device)
+        self._actor = Actor(self.policy, 0, self._actions, self.config.seed)
+        epsilon = self.optimizer.weights.new_zeros(1)
+        self._set_epsilon = setter(epsilon)
+        epsilon_greedy = policy_kernels.epsilon_greedy.bind(
+            env.num_envs,
+            q_values=self._actor.head,
+            rng_states=self._actor.rng_states,
+            legal_mask=self._seen.get("legal_mask"),
+            epsilon=epsilon,
+            actions=self._actions.view(-1),
+            num_actions=task.action_head.width,
+            action_start=int(task.action_start[0]),
         )
-        self._actor = actor = Actor(self.policy, 0, self._actions, config.seed)
-        tensors = actor.head, actor.streams, self._seen.get("legal_mask"), self._chance, self._actions.view(-1)
-        self._acting = [*actor.thinking(0, model.obs, None), kernels.explore.bind(env.num_envs, *tensors, **choices)]
-        self._set_chance = setter(self._chance)
+        self._action_calls = [*self._actor.forward_calls(0, example.obs), epsilon_greedy]
 
-        n, floats = config.batch_size, self._chance.new_zeros
-        like = {"obs": model.obs, "next_obs": model.obs, "action": self._actions[0], "terminated": model.terminated}
-        like |= {"next_mask": model.info["legal_mask"]} if task.masked else {}
-        self._batch = batch = map_tensors(like, lambda x: x.new_zeros((n, *x.shape[1:])))
-        batch |= {name: floats(n) for name in ("reward", "discount", "weights")}
-        inputs = [batch[name] if task.image else floats((n, task.features)) for name in ("obs", "next_obs")]
-        encode = [
-            call
-            for name, x in zip(("obs", "next_obs"), inputs, strict=True)
-            if not task.image
-            for call in self.policy.encoder(batch[name], None, None, x)
-        ]
-        values, slopes, ahead, judged = floats((4, n, task.layout.width))
-        self._errors, self._target_engine = floats(n), engine_for(self.target)
-        forward, backward = actor.engine.trainer(inputs[0], None, values, slopes, self.optimizer.gradient)
-        tensors = (
-            batch.get("next_mask"),
-            batch["action"].view(-1),
-            *(batch[x] for x in ("reward", "terminated", "discount", "weights")),
-        )
-        calls: list[Call] = [
-            *encode,
-            actor.engine.predictor(inputs[1], None, ahead),
-            self._target_engine.predictor(inputs[1], None, judged),
-            forward,
-            kernels.q_slopes.bind(n, values, slopes, ahead, judged, *tensors, self._errors, **choices),
-            backward,
-            *self.optimizer.stepper([n], config.max_grad_norm, world),
-            actor.engine.refresh,
-        ]
-        self._update, key = Replayed(calls, device), self._actions.new_zeros(1)
-        self._rescale = (
-            self.policy.scaler.observer(task.rows_of(batch["obs"]), None, 1, key, world) if self.policy.scaled else []
-        )
+    def _bind_update(self, task: Task) -> None:
+        """Makes the calls from a sample of the replay buffer, copied into `_batch`, to one gradient step."""
+        device = self.env.device
+        process_group = ProcessGroup(device)
+        online_engine = self._actor.engine
+        n = self.config.batch_size
+        zeros = self.optimizer.weights.new_zeros
 
-    def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Tensor:
+        examples = {"obs": self._seen["obs"], "next_obs": self._seen["obs"], "action": self._actions[0]}
+        if task.masked:
+            examples["next_mask"] = self._seen["legal_mask"]
+        batch = self._batch = map_tensors(examples, lambda x: x.new_zeros((n, *x.shape[1:])))
+        batch.update(terminated=zeros(n, dtype=torch.bool), reward=zeros(n), discount=zeros(n), weights=zeros(n))
+
+        calls: list[Call] = []
+        if task.image_shape:
+            inputs = batch["obs"]
+            next_inputs = batch["next_obs"]
+        else:
+            inputs = zeros((n, task.num_features))
+            next_inputs = zeros((n, task.num_features))
+            calls += self.policy.encode_calls(batch["obs"], inputs)
+            calls += self.policy.encode_calls(batch["next_obs"], next_inputs)
+
+        q_values, q_gradient, next_q_values, next_target_q_values = zeros((4, n, task.action_head.width))
+        self._td_errors = zeros(n)
+        forward, backward = online_engine.forward_and_backward(
+            inputs, None, q_values, q_gradient, self.optimizer.gradient
+        )
+        loss_gradient = policy_kernels.q_loss_gradient.bind(
+            n,
+            q_values=q_values,
+            q_gradient=q_gradient,
+            next_q_values=next_q_values,
+            next_target_q_values=next_target_q_values,
+            next_legal_mask=batch.get("next_mask"),
+            action=batch["action"].view(-1),
+            reward=batch["reward"],
+            terminated=batch["terminated"],
+            discount=batch["discount"],
+            importance_weights=batch["weights"],
+            td_errors=self._td_errors,
+            num_actions=task.action_head.width,
+            action_start=int(task.action_start[0]),
+        )
+        calls.append(online_engine.predictor(next_inputs, None, next_q_values))
+        calls.append(self._target_engine.predictor(next_inputs, None, next_target_q_values))
+        calls += [forward, loss_gradient, backward]
+        calls += self.optimizer.step_calls([n], self.config.max_grad_norm, process_group)
+        calls.append(online_engine.sync_weights)
+        self._update = Replayed(calls, device)
+
+        self._normaliser_calls: list[Call] = []
+        if self.policy.normalises_observations:
+            self._normaliser_calls = self.policy.obs_normaliser.update_calls(
+                task.flat_parts(batch["obs"]),
+                env_ids=None,
+                steps=1,
+                shuffle_key=self._actions.new_zeros(1),
+                process_group=process_group,
+            )
+
+    def act(self, obs: Observation, info: Mapping[str, Any] | None = None) -> Tensor:
         if not self.training:
             return self.policy(obs, info)
-        config = self.config
-        left = max(0.0, 1 - self.steps / (config.exploration * config.steps)) if config.exploration else 0.0
-        self._set_chance(
-            0, 1.0 if self.steps < config.warmup else config.final_epsilon + (1 - config.final_epsilon) * left
-        )
-        _fill(self._seen, {"obs": obs, **(info or {})})
-        run(self._acting)
+        self._set_epsilon(0, self._epsilon())
+        _copy_into(self._seen, {"obs": obs, **(info or {})})
+        run(self._action_calls)
         return self._actions[0].clone()
 
-    def observe(self, obs: Any, action: Tensor, step: Sequence[Any]) -> None:
+    def _epsilon(self) -> float:
+        """It is 1 during the warm-up, and is annealed linearly over the first `exploration` of training."""
+        config = self.config
+        if self.steps < config.warmup:
+            return 1.0
+        if not config.exploration:
+            return config.final_epsilon
+        fraction_left = max(0.0, 1 - self.steps / (config.exploration * config.steps))
+        return config.final_epsilon + (1 - config.final_epsilon) * fraction_left
+
+    def observe(self, obs: Observation, action: Tensor, step: Sequence[Any]) -> None:
         if not self.training:
             return
         _, reward, terminated, truncated, info = step
-        more = {}
+        extras = {}
         if "legal_mask" in self._seen:  # After a truncation the mask is the next episode's, so all actions count.
-            more["next_mask"] = info["legal_mask"] | (terminated | truncated)[:, None]
-        total = reward if reward.dim() == 1 else reward.flatten(1).sum(1)
-        self.buffer.add_step(obs, action, (None, total, terminated, truncated, info), **more)
+            extras["next_mask"] = info["legal_mask"] | (terminated | truncated)[:, None]
+        summed_reward = reward if reward.dim() == 1 else reward.flatten(1).sum(1)
+        self.buffer.add_step(obs, action, (None, summed_reward, terminated, truncated, info), **extras)
         self.steps += self.env.num_envs
 
     @torch.no_grad()
     def optimise(self) -> dict[str, Tensor]:
-        """One update, once `warmup` steps have been observed. Returns the batch's errors."""
+        """Takes one gradient step, once `warmup` steps have been observed.
+
+        Returns the batch's TD errors as `{"errors": float32[batch_size]}`, or `{}` during the warm-up.
+        """
         if self.steps < self.config.warmup or not len(self.buffer):
             return {}
         sample = self.buffer.sample(self.config.batch_size)
-        _fill(self._batch, vars(sample))
+        _copy_into(self._batch, vars(sample))
         if self.updates % self.config.target_every == 0:
-            run(self._rescale)
+            run(self._normaliser_calls)
             load_exactly(self.target.state_dict(), self.policy.actors[0].state_dict())
-            self._target_engine.refresh()
+            self._target_engine.sync_weights()
         self._update()
         self.updates += 1
         if self.config.prioritized:  # Errors that are not finite also reach the weights, where they are noticed.
-            self.buffer.update_priorities(sample.indices, self._errors.nan_to_num(0, 0, 0), check=False)
-        return {"errors": self._errors.clone()}
+            self.buffer.update_priorities(sample.indices, self._td_errors.nan_to_num(0, 0, 0), check=False)
+        return {"errors": self._td_errors.clone()}
 
     def modules(self) -> nn.ModuleDict:
+        """All that is saved, apart from the replay buffer and the counters."""
         modules = nn.ModuleDict({"policy": self.policy, "target": self.target, "optimizer": self.optimizer})
-        modules.register_buffer("streams", self._actor.streams)
+        modules.register_buffer("streams", self._actor.rng_states)
         return modules
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        header, stored = self.buffer.state()
-        tensors = {**self.modules().state_dict(), **{f"replay.{name}": x for name, x in stored.items()}}
-        return {**super().state()[0], "steps": self.steps, "replay": header}, tensors
+        header, _ = super().state()
+        replay_header, replay_tensors = self.buffer.state()
+        tensors = {**self.modules().state_dict(), **{f"replay.{name}": x for name, x in replay_tensors.items()}}
+        return {**header, "steps": self.steps, "replay": replay_header}, tensors
 
     def restore(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        for name in ("n_step", "gamma", "prioritized"):  # The replay was made with these.
-            if (saved := header["replay"]["settings"][name]) != (own := getattr(self.config, name)):
+        for name in ("n_step", "gamma", "prioritized"):  # The saved transitions depend on these.
+            saved = header["replay"]["settings"][name]
+            own = getattr(self.config, name)
+            if saved != own:
                 raise ValueError(f"the agent was saved with {name} = {saved}, but this one has {own}")
-        stored = {name.removeprefix("replay."): x for name, x in tensors.items() if name.startswith("replay.")}
-        buffer = ReplayBuffer.from_state(header["replay"], stored, self.env.device)
-        load_exactly(self.modules().state_dict(), with_fitting_streams(tensors, self._actor.streams))
+        replay_tensors = {name.removeprefix("replay."): x for name, x in tensors.items() if name.startswith("replay.")}
+        buffer = ReplayBuffer.from_state(header["replay"], replay_tensors, self.env.device)
+        load_exactly(self.modules().state_dict(), with_fitting_rng_states(tensors, self._actor.rng_states))
         super().restore(header, tensors)
-        self.buffer, self.steps = buffer, header["steps"]
-        self.optimizer.schedule(self.config.learning_rate, self._updates_in_all())
-        run([self._actor.engine.refresh, self._target_engine.refresh])
+        self.buffer = buffer
+        self.steps = header["steps"]
+        self.optimizer.set_annealing(self.config.learning_rate, self._total_updates())
+        self._actor.engine.sync_weights()
+        self._target_engine.sync_weights()
 
-    def _updates_in_all(self) -> int:
+    def _total_updates(self) -> int:
         config = self.config
-        return max(1, -(-(config.steps - config.warmup) // (config.num_envs * config.horizon)) + 1) * config.updates
+        rounds_after_warmup = -(-(config.steps - config.warmup) // (config.num_envs * config.horizon))
+        return max(1, rounds_after_warmup + 1) * config.updates
 
 
-def _fill(fixed: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for name, target in fixed.items():
+def _copy_into(targets: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Both are nested dicts of tensors. `given` may have more entries."""
+    for name, target in targets.items():
         if name not in given:
             raise ValueError(f"this agent needs info[{name!r}]: call act(obs, info)")
         if isinstance(target, Mapping):
-            _fill(target, given[name])
+            _copy_into(target, given[name])
         elif given[name].shape != target.shape:
             raise ValueError(f"{name} must have shape {list(target.shape)}, got {list(given[name].shape)}")
         else:
             target.copy_(given[name])
 
 
-class DQN(Learner):
+class DQN(Learner[FilledDQNConfig]):
     """A `DQNAgent` in the common training loop."""
 
-    def __init__(self, env: Env, config: Any, world: ProcessGroup) -> None:
-        if world.size > 1:
+    def __init__(self, env: Env, config: FilledDQNConfig, process_group: ProcessGroup) -> None:
+        if process_group.size > 1:
             raise ValueError("DQN runs on one device; PPO can use several")
         if config.steps <= config.warmup:
             warnings.warn(
                 f"nothing will be learned: steps is {config.steps:,}, and warmup {config.warmup:,}", stacklevel=2
             )
-        super().__init__(env, config, world)
-        self.agent = agent = DQNAgent(env, config)
-        self.policy, self.optimizer, rollout = agent.policy, agent.optimizer, self.rollout
+        super().__init__(env, config, process_group)
+        agent = self.agent = DQNAgent(env, config)
+        self.policy = agent.policy
+        self.optimizer = agent.optimizer
+        rollout = self.rollout
 
-        def acting(t: int) -> list[Call]:
-            seen, actions = rollout.at(t), rollout.actions[t]
+        def action_calls(t: int) -> list[Call]:
+            seen = rollout.seen_at(t)
+            actions = rollout.actions[t]
             return [lambda: actions.copy_(agent.act(seen["obs"], seen))]
 
-        def observing(t: int) -> list[Call]:
-            results = map_tensors(rollout.results, lambda x: x[t])
-            step = None, results["reward"], results["terminated"], results["truncated"], results | rollout.at(t + 1)
-            given = rollout.at(t)["obs"], rollout.actions[t], step
-            return [lambda: agent.observe(*given)]
+        def observe_calls(t: int) -> list[Call]:
+            obs = rollout.seen_at(t)["obs"]
+            actions = rollout.actions[t]
+            results = rollout.results_at(t)
+            info = results | rollout.seen_at(t + 1)
+            step = None, results["reward"], results["terminated"], results["truncated"], info
+            return [lambda: agent.observe(obs, actions, step)]
 
-        self.calls = [*rollout.collector(acting, observing), *[agent.optimise] * config.updates]
+        self.calls = rollout.collect_calls(action_calls, observe_calls)
+        self.calls += [agent.optimise] * config.updates
 
     @classmethod
-    def new_policy(cls, task: Task, config: Any, generator: torch.Generator) -> Policy:
-        if len(task.layout.choices) != 1 or task.layout.reals or task.agents > 1 or task.turn_based:
+    def new_policy(cls, task: Task, config: FilledDQNConfig, generator: torch.Generator) -> Policy:
+        head = task.action_head
+        if len(head.discrete_sizes) != 1 or head.continuous_dims or task.agents > 1 or task.turn_based:
             raise ValueError(f"DQN is for one agent that makes one discrete choice, which {task.name} is not; use PPO")
         return Policy(task, config.hidden, [[0]], config.scale_observations, generator, greedy=True)
 
@@ -222,11 +324,13 @@ class DQN(Learner):
 
     def advance(self) -> None:
         run(self.calls)
-        self.steps += self.steps_in_a_round
+        self.steps += self.steps_per_round
 
-    def own_state(self) -> dict[str, Tensor]:
+    def shared_state(self) -> dict[str, Tensor]:
         header, tensors = self.agent.state()
-        return {"agent": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu"), **tensors}
+        header_bytes = torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu")
+        return {"agent": header_bytes, **tensors}
 
-    def load_own(self, state: Mapping[str, Tensor]) -> None:
-        self.agent.restore(json.loads(bytes(state["agent"].tolist())), state)
+    def load_shared_state(self, state: Mapping[str, Tensor]) -> None:
+        header = json.loads(bytes(state["agent"].tolist()))
+        self.agent.restore(header, state)

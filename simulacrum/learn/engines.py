@@ -11,29 +11,30 @@ from simulacrum.kernels.library import mlp, training
 from simulacrum.learn.calls import Call
 from simulacrum.learn.networks import MLP
 
-_MOST_INPUTS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
+_MAX_INPUTS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
 
 
 class Engine(ABC):
-    """Its calls read `inputs[rows]`, or with no `rows` as many first rows as `out` has."""
+    """Makes the calls that run one network. They read `inputs[rows]`, or without `rows`, `inputs[: len(out)]`."""
 
     @abstractmethod
-    def predictor(self, inputs: Tensor, rows: Tensor | None, out: Tensor) -> Call: ...
+    def predictor(self, inputs: Tensor, rows: Tensor | None, out: Tensor) -> Call:
+        """A forward pass into `out` that no backward pass will follow."""
 
     @abstractmethod
-    def trainer(
-        self, inputs: Tensor, rows: Tensor | None, out: Tensor, slopes: Tensor, gradient: Tensor
+    def forward_and_backward(
+        self, inputs: Tensor, rows: Tensor | None, out: Tensor, out_gradient: Tensor, gradient: Tensor
     ) -> tuple[Call, Call]:
-        """A forward call, and a backward one from the `slopes` of `out` to the flat `gradient` of the parameters."""
+        """A forward pass into `out`, and a backward pass from `out_gradient` to the parameters' flat `gradient`."""
 
-    def refresh(self) -> None:  # noqa: B027
-        """Must follow any change to the weights."""
+    def sync_weights(self) -> None:  # noqa: B027
+        """Must follow any change to the network's weights, since an engine may keep a copy of them."""
 
 
 def engine_for(network: nn.Module) -> Engine:
     if isinstance(network, MLP) and next(network.parameters()).is_cpu:
-        inputs, *layers = network.sizes
-        if inputs <= mlp.WIDEST_INPUT and max(layers[:-1]) <= mlp.WIDEST_LAYER and layers[-1] <= mlp.WIDEST_INPUT:
+        inputs, *hidden, outputs = network.sizes
+        if max(inputs, outputs) <= mlp.MAX_INPUT_WIDTH and max(hidden) <= mlp.MAX_HIDDEN_WIDTH:
             try:
                 return Native(network)
             except KernelUnavailable as error:
@@ -42,96 +43,134 @@ def engine_for(network: nn.Module) -> Engine:
 
 
 class Autograd(Engine):
+    """Runs any network in torch."""
+
     def __init__(self, network: nn.Module) -> None:
-        self.network, self.parameters = network, list(network.parameters())
+        self.network = network
+        self.parameters = list(network.parameters())
 
     def predictor(self, inputs: Tensor, rows: Tensor | None, out: Tensor) -> Call:
-        size = max(1, _MOST_INPUTS_AT_ONCE[inputs.device.type] // max(64, inputs[0].numel()))
+        chunk_rows = max(1, _MAX_INPUTS_AT_ONCE[inputs.device.type] // max(64, inputs[0].numel()))
 
         @torch.no_grad()
         def predict() -> None:
-            for start in range(0, len(out), size):
-                piece = slice(start, min(start + size, len(out)))
-                out[piece] = self.network(inputs[piece] if rows is None else inputs.index_select(0, rows[piece]))
+            for start in range(0, len(out), chunk_rows):
+                chunk = slice(start, min(start + chunk_rows, len(out)))
+                out[chunk] = self.network(inputs[chunk] if rows is None else inputs.index_select(0, rows[chunk]))
 
         return predict
 
-    def trainer(
-        self, inputs: Tensor, rows: Tensor | None, out: Tensor, slopes: Tensor, gradient: Tensor
+    def forward_and_backward(
+        self, inputs: Tensor, rows: Tensor | None, out: Tensor, out_gradient: Tensor, gradient: Tensor
     ) -> tuple[Call, Call]:
-        results: list[Tensor] = []
+        pending: list[Tensor] = []  # The output, with its autograd graph, between the two passes.
 
         @torch.enable_grad()
         def forward() -> None:
-            results.append(self.network(inputs[: len(out)] if rows is None else inputs.index_select(0, rows)))
-            out.copy_(results[0].detach())
+            pending.append(self.network(inputs[: len(out)] if rows is None else inputs.index_select(0, rows)))
+            out.copy_(pending[0].detach())
 
-        return forward, lambda: _flat_gradient(results.pop(), slopes, self.parameters, gradient)
+        def backward() -> None:
+            _backpropagate(pending.pop(), out_gradient, self.parameters, gradient)
+
+        return forward, backward
 
 
-def _flat_gradient(result: Tensor, slopes: Tensor, parameters: list[nn.Parameter], out: Tensor) -> None:
-    torch.cat([x.reshape(-1) for x in torch.autograd.grad(result, parameters, slopes)], out=out)
+def _backpropagate(out: Tensor, out_gradient: Tensor, parameters: list[nn.Parameter], flat_gradient: Tensor) -> None:
+    gradients = torch.autograd.grad(out, parameters, out_gradient)
+    torch.cat([x.reshape(-1) for x in gradients], out=flat_gradient)
 
 
 class Native(Engine):
+    """Runs a small MLP on the CPU with `kernels.library.mlp`, on a packed copy of its weights."""
+
     def __init__(self, network: MLP) -> None:
         if obstacle := availability.why_no_cpu_kernels():
             raise KernelUnavailable(obstacle)
-        self.network, self.machine = network, cpu.Machine.host()
-        self._functions = {name: mlp.compiled(network.sizes, self.machine, name) for name in mlp.POINTERS}
-        self.shape = mlp.Shape(network.sizes, self.machine)
-        self.sources = self.shape.sources()
-        self.packed = torch.empty(self.shape.packed_size, dtype=torch.float32, device="cpu")
-        self.joined = self.packed.new_empty(int(self.sources.max()) + 1)
-        self._pack = training.pack_weights.bind(len(self.packed), self.packed, self.sources, self.joined)
+        machine = cpu.Machine.host()
+        self.network = network
+        self.layout = mlp.WeightLayout(network.sizes, machine)
+        self.weight_indices = self.layout.weight_indices()
+        self.packed = torch.empty(self.layout.packed_size, dtype=torch.float32, device="cpu")
+        self.flat_weights = self.packed.new_empty(int(self.weight_indices.max()) + 1)
+        self._functions = {name: mlp.compiled(network.sizes, machine, name) for name in mlp.POINTERS}
+        self._pack = training.pack_weights.bind(
+            len(self.packed), packed=self.packed, weight_indices=self.weight_indices, weights=self.flat_weights
+        )
         self._parameters = list(network.parameters())
-        self._counting = torch.arange(0, device="cpu")
-        self._scratch: dict[tuple[int, ...], Tensor] = {}
-        self.refresh()
+        self._all_rows = torch.arange(0, device="cpu")
+        self._scratch_by_shape: dict[tuple[int, ...], Tensor] = {}
+        self.sync_weights()
 
-    def refresh(self) -> None:
+    def sync_weights(self) -> None:
         with torch.no_grad():
-            tensors = self._parameters if self.network.embedding is None else self.network.dense()
-            torch.cat([x.view(-1) for x in tensors], out=self.joined)
+            tensors = self._parameters if self.network.embedding is None else self.network.folded_parameters()
+            torch.cat([x.view(-1) for x in tensors], out=self.flat_weights)
         self._pack()
 
     def predictor(self, inputs: Tensor, rows: Tensor | None, out: Tensor) -> Call:
-        return self._bind("predict", len(out), 1, inputs, self._or_all(rows, len(out)), out)
+        return self._bind("predict", len(out), inputs=inputs, rows=self._rows_or_all(rows, len(out)), outputs=out)
 
-    def trainer(
-        self, inputs: Tensor, rows: Tensor | None, out: Tensor, slopes: Tensor, gradient: Tensor
+    def forward_and_backward(
+        self, inputs: Tensor, rows: Tensor | None, out: Tensor, out_gradient: Tensor, gradient: Tensor
     ) -> tuple[Call, Call]:
-        n, shape = len(out), self.shape
+        n = len(out)
+        layout = self.layout
         tiles = -(-n // mlp.TILE)
+        # Threads share the batch in parts. Their number depends on the batch alone, so any thread count sums alike.
         parts = min(64, max(2, 1 << (n // 1024).bit_length()), tiles)
-        kept, partial = self._kept(tiles * shape.kept_size), self._kept(parts, shape.gradient_size)
-        span = torch.tensor([n, -(-tiles // parts) * mlp.TILE], device="cpu")
-        dense = gradient if self.network.embedding is None else torch.empty_like(self.joined)
-        sum_parts = self._bind("backward", parts, 2 * n // parts, kept, slopes, span, partial)
-        unpack = training.unpack_gradient.bind(shape.gradient_size, partial, self.sources, dense, parts=parts)
+        rows_per_part = -(-tiles // parts) * mlp.TILE
+        activations = self._scratch(tiles * layout.tile_activations_size)
+        partial_gradients = self._scratch(parts, layout.gradient_size)
+        has_embedding = self.network.embedding is not None
+        folded_gradient = torch.empty_like(self.flat_weights) if has_embedding else gradient
+
+        forward = self._bind(
+            "forward", n, inputs=inputs, rows=self._rows_or_all(rows, n), outputs=out, activations=activations
+        )
+        backward_by_part = self._bind(
+            "backward",
+            parts,
+            passes_per_item=2 * n // parts,
+            activations=activations,
+            output_gradient=out_gradient,
+            row_counts=torch.tensor([n, rows_per_part], device="cpu"),
+            gradients=partial_gradients,
+        )
+        unpack = training.unpack_gradient.bind(
+            layout.gradient_size,
+            partial_gradients=partial_gradients,
+            weight_indices=self.weight_indices,
+            gradient=folded_gradient,
+            parts=parts,
+        )
 
         def backward() -> None:
-            sum_parts()
+            backward_by_part()
             unpack()
-            if dense is not gradient:
+            if has_embedding:  # Autograd takes the gradient the rest of the way, through the folding.
                 with torch.enable_grad():
-                    joined = torch.cat([x.view(-1) for x in self.network.dense()])
-                _flat_gradient(joined, dense, self._parameters, gradient)
+                    folded = torch.cat([x.view(-1) for x in self.network.folded_parameters()])
+                _backpropagate(folded, folded_gradient, self._parameters, gradient)
 
-        return self._bind("forward", n, 1, inputs, self._or_all(rows, n), out, kept), backward
+        return forward, backward
 
-    def _bind(self, name: str, items: int, passes: int, *tensors: Tensor) -> Call:
-        """Each item is so many passes of one row through the network."""
-        assert all(x.is_contiguous() for x in tensors)
-        return self._functions[name].bind(items, self.packed, *tensors, operations=passes * self.shape.operations // 2)
+    def _bind(self, name: str, items: int, passes_per_item: int = 1, **tensors: Tensor) -> Call:
+        """`passes_per_item` is an item's cost in forward passes of one row, which decides how many threads to use."""
+        assert all(x.is_contiguous() for x in tensors.values())
+        tensors["packed"] = self.packed
+        in_order = [tensors[pointer] for pointer in mlp.POINTERS[name]]
+        return self._functions[name].bind(items, *in_order, operations=passes_per_item * self.layout.operations // 2)
 
-    def _or_all(self, rows: Tensor | None, n: int) -> Tensor:
-        if rows is None and len(self._counting) < n:
-            self._counting = torch.arange(n, device="cpu")
-        return self._counting if rows is None else rows
+    def _rows_or_all(self, rows: Tensor | None, n: int) -> Tensor:
+        if rows is not None:
+            return rows
+        if len(self._all_rows) < n:
+            self._all_rows = torch.arange(n, device="cpu")
+        return self._all_rows
 
-    def _kept(self, *shape: int) -> Tensor:
+    def _scratch(self, *shape: int) -> Tensor:
         """Minibatches of one size share their scratch memory."""
-        if shape not in self._scratch:
-            self._scratch[shape] = self.packed.new_empty(shape)
-        return self._scratch[shape]
+        if shape not in self._scratch_by_shape:
+            self._scratch_by_shape[shape] = self.packed.new_empty(shape)
+        return self._scratch_by_shape[shape]

@@ -1,136 +1,214 @@
-"""How good a policy is: its score on fresh episodes at the end, and the return to show on the way."""
+"""How good a policy is: its evaluation on new episodes after training, and the return to report during training."""
 
 import math
 import time
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 from gymnasium.vector import VectorEnv
+from torch import Tensor
 
+from simulacrum.learn.config import FilledConfig
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.runs import Progress
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import Summary
-from simulacrum.runtime.factory import make
-from simulacrum.runtime.scoring import Estimate, Score, score
+from simulacrum.runtime.factory import EnvSource, make
+from simulacrum.runtime.scoring import Estimate, Player, Score, score
 
-_MOST_ROWS, _MOST_BYTES = 4096, 2**28
+_MAX_ROWS = 4096
+_MAX_STEP_BYTES = 2**28
 _MONITORED_GAMES = 256
-_MOST_TIME_MONITORING = 0.04
-_SCRIPTED_SHARE = 4  # Each other opponent gets this fraction of the episodes.
+_MAX_MONITORING_FRACTION = 0.04  # Of the run's time.
+_SCRIPTED_OPPONENT_DIVISOR = 4  # An opponent other than "uniform" gets this many times fewer episodes.
+
+
+class ScoreEntry(TypedDict):
+    mean_return: float
+    standard_error: float
+    wins: NotRequired[float]  # The share of games won, in a turn-based game.
+
+
+class ScoreDetails(TypedDict, total=False):
+    envs: dict[str, ScoreEntry]  # In a mixed batch, each env.
+    seats: list[ScoreEntry]  # In a team, each seat.
+    instead: dict[str, ScoreEntry]  # In a team, each scripted player when it takes the learners' seats.
+    against: dict[str, list[ScoreEntry]]  # In a turn-based game, the policy in each seat against each opponent.
 
 
 class Evaluation(NamedTuple):
     estimate: Estimate
     episodes: int
-    details: dict[str, Any]
+    details: ScoreDetails
 
 
-def _fresh_seed(config: Any, world: ProcessGroup) -> int:
-    """Training's seeds are below 2**63."""
-    return 2**63 + (config.seed + world.rank * 2**40) % 2**63
+def _evaluation_seed(config: FilledConfig, process_group: ProcessGroup) -> int:
+    """Training's seeds are below 2**63, so this one gives episodes that the policy has not seen."""
+    return 2**63 + (config.seed + process_group.rank * 2**40) % 2**63
 
 
 def evaluate(
-    name: Any, options: dict[str, Any], players: list[Any], config: Any, trained_on: Env, world: ProcessGroup
+    source: EnvSource,
+    options: Mapping[str, Any],
+    players: list[Player],
+    config: FilledConfig,
+    trained_on: Env,
+    process_group: ProcessGroup,
 ) -> Evaluation:
-    """Each rank plays its share of the episodes."""
-    game, seed = trained_on.interface, _fresh_seed(config, world)
-    members = len(game.adapters) or 1
-    episodes = -(-config.episodes // world.size)
-    most = min(_MOST_ROWS, _MOST_BYTES // sum(spec.nbytes for spec in game.outputs))
-    rows = members * max(1, min(episodes, most) if game.fields else min(episodes, trained_on.num_envs))
-    # The user's own vector env cannot be made again.
-    env = (
-        trained_on if any(isinstance(x, VectorEnv) for x in (name, *options.values())) else make(name, rows, **options)
-    )
+    """Evaluates the players on `make(source, **options)`. Each rank plays its share of `config.episodes`."""
+    interface = trained_on.interface
+    episodes = -(-config.episodes // process_group.size)
+    if any(isinstance(x, VectorEnv) for x in (source, *options.values())):
+        env = trained_on  # The user's own vector env cannot be made again.
+    else:
+        max_rows = trained_on.num_envs  # An outside env's rows may be costly.
+        if interface.fields:
+            max_rows = min(_MAX_ROWS, _MAX_STEP_BYTES // sum(spec.nbytes for spec in interface.outputs))
+        rows_per_member = max(1, min(episodes, max_rows))
+        env = make(source, (len(interface.adapters) or 1) * rows_per_member, **options)
+
     policy = next(player for player in players if isinstance(player, Policy))
-
-    def played(lineups: list[list[Any]], count: int = episodes, optional: str | None = None) -> list[Score]:
-        """A fault in an `optional` player, whom nobody asked for, must not cost the trained policy."""
-        results, fault = [], None
-        try:
-            for lineup in lineups:
-                policy.seed(seed)
-                results.append(score(env, lineup, count * members, seed))
-        except Exception as error:
-            if optional in (None, "uniform"):
-                raise
-            fault = error
-        if world.sum(torch.tensor([float(fault is not None)], device=env.device)).item():
-            if fault:
-                warnings.warn(f"the scripted player {optional!r} failed, so it is left out: {fault}", stacklevel=2)
-            return []
-        return [Score(*(world.join_rows(x.to(env.device), len(x) * world.size).cpu() for x in y)) for y in results]
-
+    evaluator = _Evaluator(env, policy, episodes, _evaluation_seed(config, process_group), process_group)
     try:
-        if "player" in game.situation:
-            return _against_each_opponent(env, policy, played, episodes)
-        (result,) = played([players])
-        details: dict[str, Any] = {}
-        if members > 1:
-            ids = env.situation()["env_id"].cpu().repeat(len(result.returns) // env.num_envs)
-            by_env = [Estimate.of(result.returns[ids == at, 0]) for at in range(members)]
-            details = {"envs": {name: _described(x) for name, x in zip(policy.task.envs, by_env, strict=True)}}
-        elif env.seats > 1:
-            details = {"seats": [_described(x) for x in result.seats], "instead": {}}
-            for other in env.scripted_players:
-                lineup = [other if player is policy else player for player in players]
-                for instead in played([lineup], optional=other):
-                    details["instead"][other] = _described(instead.team)
-        returns = result.returns.mean(1) if env.seats > 1 else result.returns.sum(1)
-        return Evaluation(Estimate.of(returns), len(returns), details)
+        if "player" in interface.situation:
+            return evaluator.against_each_opponent()
+        return evaluator.as_trained(players)
     finally:
         policy.seed(0)
         if env is not trained_on:
             env.close()
 
 
-def _described(estimate: Estimate) -> dict[str, float]:
+class _Evaluator:
+    def __init__(self, env: Env, policy: Policy, episodes: int, seed: int, process_group: ProcessGroup) -> None:
+        self.env = env
+        self.policy = policy
+        self.episodes = episodes  # On this rank, for each member of a mixed batch.
+        self.seed = seed
+        self.process_group = process_group
+        self.members = len(env.interface.adapters) or 1
+
+    def as_trained(self, players: list[Player]) -> Evaluation:
+        """For one agent, a team or a mixed batch."""
+        env = self.env
+        (result,) = self._play([players], self.episodes)
+        details: ScoreDetails = {}
+        if self.members > 1:
+            env_ids = env.situation()["env_id"].cpu().repeat(len(result.returns) // env.num_envs)
+            details["envs"] = {
+                name: _entry(Estimate.of(result.returns[env_ids == env_id, 0]))
+                for env_id, name in enumerate(self.policy.task.env_names)
+            }
+        elif env.seats > 1:
+            details["seats"] = [_entry(estimate) for estimate in result.seats]
+            details["instead"] = {}
+            for baseline in env.scripted_players:
+                lineup = [baseline if player is self.policy else player for player in players]
+                scores = self._play([lineup], self.episodes, optional_player=baseline)
+                if scores:
+                    details["instead"][baseline] = _entry(scores[0].team)
+        returns = result.returns.mean(1) if env.seats > 1 else result.returns.sum(1)
+        return Evaluation(Estimate.of(returns), len(returns), details)
+
+    def against_each_opponent(self) -> Evaluation:
+        """For a turn-based game. The policy takes each seat in turn, and its mean return is against uniform play."""
+        env = self.env
+        against: dict[str, list[ScoreEntry]] = {}
+        returns = {}
+        for opponent in env.scripted_players:
+            divisor = env.seats if opponent == "uniform" else env.seats * _SCRIPTED_OPPONENT_DIVISOR
+            lineups = [_seated(env, self.policy, seat, opponent) for seat in range(env.seats)]
+            scores = self._play(lineups, -(-self.episodes // divisor), optional_player=opponent)
+            if not scores:
+                continue
+            against[opponent] = [{**_entry(x.seats[seat]), "wins": x.wins(seat).mean} for seat, x in enumerate(scores)]
+            returns[opponent] = torch.cat([x.returns[:, seat] for seat, x in enumerate(scores)])
+        return Evaluation(Estimate.of(returns["uniform"]), len(returns["uniform"]), {"against": against})
+
+    def _play(self, lineups: list[list[Player]], episodes: int, optional_player: str | None = None) -> list[Score]:
+        """The score of each lineup, gathered from all ranks.
+
+        The user did not ask for an `optional_player`, so its failure must not cost them the trained policy. If it fails
+        on any rank, the result is empty.
+        """
+        scores = []
+        failure = None
+        try:
+            for lineup in lineups:
+                self.policy.seed(self.seed)
+                scores.append(score(self.env, lineup, episodes * self.members, self.seed))
+        except Exception as error:
+            if optional_player in (None, "uniform"):
+                raise
+            failure = error
+        failed = torch.tensor([float(failure is not None)], device=self.env.device)
+        if self.process_group.all_reduce(failed).item():
+            if failure:
+                message = f"the scripted player {optional_player!r} failed, so it is left out: {failure}"
+                warnings.warn(message, stacklevel=2)
+            return []
+        return [Score(self._gather(x.returns), self._gather(x.lengths), self._gather(x.terminated)) for x in scores]
+
+    def _gather(self, by_episode: Tensor) -> Tensor:
+        total = len(by_episode) * self.process_group.size
+        return self.process_group.all_gather_rows(by_episode.to(self.env.device), total).cpu()
+
+
+def _entry(estimate: Estimate) -> ScoreEntry:
     return {"mean_return": estimate.mean, "standard_error": estimate.standard_error}
 
 
-def _against_each_opponent(env: Env, policy: Policy, played: Any, episodes: int) -> Evaluation:
-    """The policy takes each seat in turn. Its mean return is that against uniform play."""
-    details, returns = {}, {}
-    for opponent in env.scripted_players:
-        count = -(-episodes // env.seats // (1 if opponent == "uniform" else _SCRIPTED_SHARE)) or 1
-        scores = played([_seated(env, policy, seat, opponent) for seat in range(env.seats)], count, opponent)
-        if not scores:
-            continue
-        details[opponent] = [{**_described(x.seats[seat]), "wins": x.wins(seat).mean} for seat, x in enumerate(scores)]
-        returns[opponent] = torch.cat([x.returns[:, seat] for seat, x in enumerate(scores)])
-    return Evaluation(Estimate.of(returns["uniform"]), len(returns["uniform"]), {"against": details})
-
-
-def _seated(env: Env, policy: Policy, seat: int, opponent: str) -> list[Any]:
+def _seated(env: Env, policy: Policy, seat: int, opponent: str) -> list[Player]:
     return [policy if other == seat else opponent for other in range(env.seats)]
 
 
 class Monitor:
-    """Returns in self-play add up to nothing, so there it shows those of a few games against uniform play."""
+    """Makes the progress reports.
 
-    def __init__(self, name: Any, options: dict[str, Any], learner: Learner) -> None:
-        self.learner, self.seed = learner, _fresh_seed(learner.config, learner.world)
-        rows = min(_MONITORED_GAMES, learner.env.num_envs)
-        self.env = make(name, rows, **options) if learner.task.turn_based and learner.world.leads else None
-        self.next_time = 0.0
+    In self-play the seats' returns add up to zero, so there it reports those of a few games against uniform play.
+    """
 
-    def progress(self, summary: Summary, steps: int, total: int, speed: float, seconds: float) -> Progress:
+    def __init__(self, source: EnvSource, options: Mapping[str, Any], learner: Learner) -> None:
+        self.learner = learner
+        self.seed = _evaluation_seed(learner.config, learner.process_group)
+        self.env = None
+        if learner.task.turn_based and learner.process_group.is_leader:
+            self.env = make(source, min(_MONITORED_GAMES, learner.env.num_envs), **options)
+        self.next_time: float | None = None
+
+    def progress(self, summary: Summary, steps: int, total_steps: int, speed: float, seconds: float) -> Progress:
         by_env = {name: x.mean_return for name, x in summary.by_env.items()}
-        mean = sum(by_env.values()) / len(by_env) if by_env else summary.mean_return * self.learner.task.terms
-        mean = self._against_uniform(self.env) if self.env else mean
-        return Progress(steps, total, speed, mean, summary.mean_length, summary.episodes, seconds, by_env)
+        if self.env:
+            mean_return = self._return_against_uniform(self.env)
+        elif by_env:
+            mean_return = sum(by_env.values()) / len(by_env)
+        else:  # The summary averages over one agent's reward terms, which the learner adds up.
+            mean_return = summary.mean_return * self.learner.task.reward_terms
+        return Progress(
+            steps=steps,
+            total_steps=total_steps,
+            steps_per_second=speed,
+            mean_return=mean_return,
+            mean_length=summary.mean_length,
+            episodes=summary.episodes,
+            seconds=seconds,
+            by_env=by_env,
+        )
 
-    def _against_uniform(self, env: Env) -> float:
-        if (started := time.monotonic()) < self.next_time:
+    def _return_against_uniform(self, env: Env) -> float:
+        """NaN if playing again so soon would take too much of the run's time."""
+        started = time.monotonic()
+        if self.next_time is not None and started < self.next_time:
             return math.nan
         self.seed = 2**63 + (self.seed + 1) % 2**63
         lineups = [_seated(env, self.learner.policy, seat, "uniform") for seat in range(env.seats)]
         means = [score(env, lineup, seed=self.seed).seats[seat].mean for seat, lineup in enumerate(lineups)]
-        # The first time is mostly compiling.
-        self.next_time = started + (time.monotonic() - started) / _MOST_TIME_MONITORING * bool(self.next_time)
+        if self.next_time is None:  # The first time is mostly compiling, so it says nothing about the cost.
+            self.next_time = started
+        else:
+            self.next_time = started + (time.monotonic() - started) / _MAX_MONITORING_FRACTION
         return sum(means) / len(means)

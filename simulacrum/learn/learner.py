@@ -2,89 +2,105 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from simulacrum.learn.config import FilledConfig
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.rollout import Rollout
 from simulacrum.learn.task import Task
 from simulacrum.runtime.env import Env
+from simulacrum.runtime.scoring import Player
 from simulacrum.support.archive import load_exactly
 from simulacrum.support.devices import check_room
 
+ConfigT = TypeVar("ConfigT", bound=FilledConfig)
 
-class Learner(ABC):
-    """`config` has every setting decided, and `env` holds this rank's rows."""
+
+class Learner(ABC, Generic[ConfigT]):
+    """An algorithm that trains in rounds: one rollout, and then its updates. `env` holds this rank's rows."""
 
     policy: Policy
     optimizer: Adam
 
-    def __init__(self, env: Env, config: Any, world: ProcessGroup) -> None:
-        self.env, self.config, self.world = env, config, world
-        self.task, self.rows = Task.of(env.interface, config.indicators), world.share(config.num_envs)
-        self.steps, self.steps_in_a_round = 0, config.num_envs * config.horizon
-        self.rounds = -(-config.steps // self.steps_in_a_round)
+    def __init__(self, env: Env, config: ConfigT, process_group: ProcessGroup) -> None:
+        self.env = env
+        self.config = config
+        self.process_group = process_group
+        self.task = Task.of(env.interface, config.indicators)
+        self.rows = process_group.rows_of(config.num_envs)
         self.generator = torch.Generator().manual_seed(config.seed)
-        each_step = sum(spec.nbytes for spec in env.interface.outputs) + 4 * self.task.features * self.task.agents
-        check_room(
-            env.num_envs * (config.horizon + 1) * each_step, env.device, f"a rollout of {self.steps_in_a_round:,} steps"
-        )
+        self.steps = 0
+        self.steps_per_round = config.num_envs * config.horizon
+        self.rounds = -(-config.steps // self.steps_per_round)
+
+        feature_bytes = 4 * self.task.num_features * self.task.agents
+        bytes_per_step = sum(spec.nbytes for spec in env.interface.outputs) + feature_bytes
+        rollout_bytes = env.num_envs * (config.horizon + 1) * bytes_per_step
+        check_room(rollout_bytes, env.device, f"a rollout of {self.steps_per_round:,} steps")
         self.rollout = Rollout(env, config.horizon)
 
     @classmethod
     @abstractmethod
-    def new_policy(cls, task: Task, config: Any, generator: torch.Generator) -> Policy: ...
+    def new_policy(cls, task: Task, config: ConfigT, generator: torch.Generator) -> Policy:
+        """An untrained policy, on the CPU."""
 
     @abstractmethod
     def start(self) -> None:
-        """Begin a new run."""
+        """Begins a new run."""
 
     @abstractmethod
     def advance(self) -> None:
-        """One round of playing and learning, which adds to `steps`."""
+        """Runs one round, and adds it to `steps`."""
 
     @abstractmethod
-    def own_state(self) -> dict[str, Tensor]:
-        """All that the ranks have in common. The policy's part is under "policy."."""
+    def shared_state(self) -> dict[str, Tensor]:
+        """The state that is the same on every rank. The policy's keys start with "policy."."""
 
     @abstractmethod
-    def load_own(self, state: Mapping[str, Tensor]) -> None: ...
+    def load_shared_state(self, state: Mapping[str, Tensor]) -> None: ...
 
-    def by_row(self) -> dict[str, Tensor]:
-        """Tensors with a part for each of this rank's rows, as views [rows, ...]."""
+    def row_state(self) -> dict[str, Tensor]:
+        """The state that belongs to this rank's rows, as views of shape [rows, ...]."""
         return {}
 
-    def players(self) -> list[Any]:
+    def players(self) -> list[Player]:
         """Who holds each seat."""
         return [self.policy]
 
     def state(self) -> dict[str, Tensor]:
-        """On every rank, the state of all. Only between rounds."""
-        env, state = self.env, self.own_state()
-        rows = {f"rows.{name}": x for name, x in self._by_row().items()}
-        for name, tensor in (env.state_dict() if env.savable else {}).items():
-            (rows if name in env.interface.fields else state)[f"env.{name}"] = tensor
-        return state | {name: self.world.join_rows(x, self.config.num_envs) for name, x in rows.items()}
+        """The whole run's state, gathered from all ranks. Every rank must call it, and only between rounds."""
+        state = self.shared_state()
+        by_row = self._stored_row_state()
+        if self.env.savable:
+            for name, tensor in self.env.state_dict().items():
+                if name in self.env.interface.fields:
+                    by_row[f"env.{name}"] = tensor
+                else:
+                    state[f"env.{name}"] = tensor
+        for name, tensor in by_row.items():
+            state[name] = self.process_group.all_gather_rows(tensor, self.config.num_envs)
+        return state
 
     def load(self, state: Mapping[str, Tensor], steps: int) -> None:
-        env, ours = self.env, slice(self.rows.start, self.rows.stop)
-        self.load_own(state)
-        load_exactly(
-            {f"rows.{k}": x for k, x in self._by_row().items()},
-            {k: x[ours] for k, x in state.items() if k.startswith("rows.")},
-        )
+        """Resumes from what `state` returned, on any number of ranks."""
+        env = self.env
+        ours = slice(self.rows.start, self.rows.stop)
+        self.load_shared_state(state)
+        load_exactly(self._stored_row_state(), {key: x[ours] for key, x in state.items() if key.startswith("rows.")})
         self.steps = steps
         if env.savable:
-            fields = {name.removeprefix("env."): x for name, x in state.items() if name.startswith("env.")}
-            env.load_state_dict({name: x[ours] if name in env.interface.fields else x for name, x in fields.items()})
+            saved = {key.removeprefix("env."): x for key, x in state.items() if key.startswith("env.")}
+            env.load_state_dict({name: x[ours] if name in env.interface.fields else x for name, x in saved.items()})
             self.rollout.start(env.observe(), env.situation())
         else:
             self.rollout.start(*env.reset(seed=(self.config.seed + steps) % 2**63))
             self.rollout.stats.restart()
 
-    def _by_row(self) -> dict[str, Tensor]:
-        return {"episode": self.rollout.stats.running.T, **self.by_row()}
+    def _stored_row_state(self) -> dict[str, Tensor]:
+        tensors = {"episode": self.rollout.stats.running.T, **self.row_state()}
+        return {f"rows.{name}": x for name, x in tensors.items()}

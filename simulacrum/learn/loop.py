@@ -16,38 +16,42 @@ from gymnasium.vector import VectorEnv
 from simulacrum.errors import BadAction
 from simulacrum.learn import checkpoints, evaluation
 from simulacrum.learn.checkpoints import Checkpoint
-from simulacrum.learn.config import Config
+from simulacrum.learn.config import Config, FilledPPOConfig
 from simulacrum.learn.defaults import defaults_for
-from simulacrum.learn.distributed import joined
+from simulacrum.learn.distributed import join_process_group
+from simulacrum.learn.evaluation import ScoreDetails
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.policy import Policy
-from simulacrum.learn.runs import NEW_FOLDER, Progress, RunFolder
+from simulacrum.learn.runs import NEW_FOLDER, Progress, RunDir, RunFolder
+from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import Summary
-from simulacrum.runtime.factory import make
+from simulacrum.runtime.factory import EnvSource, make
 from simulacrum.support.devices import resolve_device
 
 __all__ = ["NEW_FOLDER", "Diverged", "Interrupted", "Progress", "Result", "train"]
 
 REPORT_SECONDS = 0.25
 SAVE_SECONDS = 5.0
-_LEAST_REPORTS = 50
-_MOST_TIME_SAVING = 0.03
+_MIN_REPORTS = 50
+_MAX_SAVING_FRACTION = 0.03  # Of the run's time.
 
 
 class Result(NamedTuple):
+    """What `train` returns."""
+
     policy: Policy
-    mean_return: float  # Of the finished policy, over fresh whole episodes.
+    mean_return: float  # Of the finished policy, over whole episodes that it was not trained on.
     standard_error: float
-    episodes: int
-    steps: int
+    episodes: int  # How many of those were played.
+    steps: int  # Env steps of training.
     steps_per_second: float
     backend: str
-    details: dict[str, Any]  # Scores by seat, by opponent or by env.
+    details: ScoreDetails  # Scores by seat, by opponent or by env.
     run_dir: Path | None
 
 
 class Diverged(RuntimeError):
-    """The weights are no longer finite."""
+    """The weights have become infinite or NaN."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -56,141 +60,198 @@ class Interrupted(KeyboardInterrupt):
 
 def train(
     algorithm: type[Learner],
-    env: Any,
+    env: EnvSource,
     config: Config,
     report: Callable[[Progress], None] | None,
     *,
-    run_dir: Any = None,
+    run_dir: RunDir = None,
     resume: str | Path | None = None,
     distributed: bool = False,
-    before_round: Callable[[Any, int], None] | None = None,
+    before_round: Callable[[Env, int], None] | None = None,
     **options: Any,
 ) -> Result:
-    options["device"] = resolve_device(options.get("device", "cpu"))
-    with joined(options["device"], distributed) as world, torch.inference_mode(False), torch.no_grad():
-        saved = checkpoints.shared(resume, world) if resume is not None else None
+    """Trains any algorithm. `ppo.train` describes the arguments."""
+    device = options["device"] = resolve_device(options.get("device", "cpu"))
+    with join_process_group(device, distributed) as process_group, torch.inference_mode(False), torch.no_grad():
+        saved = checkpoints.read_on_all_ranks(resume, process_group) if resume is not None else None
         if isinstance(env, VectorEnv):
-            config = config.replace(num_envs=env.num_envs * world.size)
+            config = config.replace(num_envs=env.num_envs * process_group.size)
         if saved:
-            config, options = saved.continued(config), saved.options | options
+            filled = saved.resumed_config(config)
+            options = saved.options | options
         else:
-            config = config.filled(defaults_for(config.algorithm, env, options))
-        rows, first_row = world.share(config.num_envs), options.pop("first_row", 0)  # type: ignore[attr-defined]
-        limit: dict[str, Any] = {"max_steps": steps} if (steps := getattr(config, "train_limit", 0)) else {}
-        described = checkpoints.describe_options(options)  # Before the env can change them.
-        with saved.explaining() if saved else nullcontext():
-            batch = make(env, len(rows), first_row=first_row + rows.start, **{**options, **limit})
+            filled = config.filled(defaults_for(config.algorithm, env, options))
+
+        rows = process_group.rows_of(filled.num_envs)
+        first_row = options.pop("first_row", 0) + rows.start
+        described_options = checkpoints.describe_options(options)  # Before the env can change them.
+        training_options = dict(options)
+        if isinstance(filled, FilledPPOConfig) and filled.train_limit:
+            training_options["max_steps"] = filled.train_limit
+        with saved.explaining_saved_options() if saved else nullcontext():
+            batch = make(env, len(rows), first_row=first_row, **training_options)
+
         with closing(batch):
-            with closing(_Run(algorithm(batch, config, world), options, described, before_round)) as run:
+            with closing(
+                _Run(algorithm(batch, filled, process_group), options, described_options, before_round)
+            ) as run:
                 run.begin(saved, run_dir, resume)
-                speed = run.to_the_end(report, evaluation.Monitor(env, options, run.learner))
-            policy, players, steps, folder = run.learner.policy, run.learner.players(), run.learner.steps, run.folder
+                steps_per_second = run.train(report, evaluation.Monitor(env, options, run.learner))
+            policy = run.learner.policy
+            players = run.learner.players()
+            steps = run.learner.steps
+            folder = run.folder
             del run
-            gc.collect()  # The CUDA graphs must go before the process group does.
-            found = evaluation.evaluate(env, options, players, config, batch, world)
+            gc.collect()  # The learner's CUDA graphs must go before the process group does.
+            evaluated = evaluation.evaluate(env, options, players, filled, batch, process_group)
     return Result(
-        policy,
-        *found.estimate,
-        found.episodes,
-        steps,
-        speed,
-        batch.backend,
-        found.details,
-        folder.path if folder else None,
+        policy=policy,
+        mean_return=evaluated.estimate.mean,
+        standard_error=evaluated.estimate.standard_error,
+        episodes=evaluated.episodes,
+        steps=steps,
+        steps_per_second=steps_per_second,
+        backend=batch.backend,
+        details=evaluated.details,
+        run_dir=folder.path if folder else None,
     )
 
 
-class _Run:
-    def __init__(self, learner: Learner, options: dict[str, Any], described: dict[str, Any], before_round: Any) -> None:
-        self.learner, self.world, self.before_round = learner, learner.world, before_round
-        self.options, self.described = options, described
-        self.folder: RunFolder | None = None  # Only rank 0 has it.
-        self.saving, self.saved_steps = False, 0
-        self.last_saved, self.save_took = time.monotonic(), 0.0
+class _Status(NamedTuple):
+    """How the rounds since the last report went, on all ranks together."""
 
-    def begin(self, saved: Checkpoint | None, run_dir: Any, resume: Any) -> None:
+    episodes: Summary
+    interrupted: bool
+    save_is_due: bool
+    mean_seconds: float
+
+
+class _Run:
+    def __init__(
+        self,
+        learner: Learner,
+        options: dict[str, Any],
+        described_options: dict[str, object],
+        before_round: Callable[[Env, int], None] | None,
+    ) -> None:
+        self.learner = learner
+        self.process_group = learner.process_group
+        self.options = options
+        self.described_options = described_options
+        self.before_round = before_round
+        self.folder: RunFolder | None = None  # Only rank 0 has it.
+        self.saves_checkpoints = False
+        self.saved_steps = 0
+        self.last_save_time = time.monotonic()
+        self.last_save_seconds = 0.0
+
+    def begin(self, saved: Checkpoint | None, run_dir: RunDir, resume: str | Path | None) -> None:
         learner = self.learner
         if saved:
             saved.check_env(learner.env)
             if not learner.env.savable:
-                saved.check_options(self.described)
+                saved.check_options(self.described_options)
             learner.load(saved.tensors, saved.steps)
         else:
             with self._watching_for_divergence():
                 learner.start()
-            learner.rollout.stats.take()
+            learner.rollout.stats.take()  # The warm-up's episodes are not reported.
 
         def open_folder() -> bytes:
             self.folder = RunFolder.open(run_dir, resume, learner.env.name, learner.steps)
             return b"saving" if self.folder else b""
 
-        self.saving = bool(self.world.from_leader(open_folder))
+        self.saves_checkpoints = bool(self.process_group.broadcast_from_leader(open_folder))
         self._save()
 
-    def to_the_end(self, report: Callable[[Progress], None] | None, monitor: evaluation.Monitor) -> float:
-        """Returns the steps per second. Between reports the host reads nothing from the device."""
-        learner, burst = self.learner, 1
-        total, first, started = learner.rounds * learner.steps_in_a_round, learner.steps, time.perf_counter()
-        speed, earlier = self.folder.last_speed_and_seconds() if self.folder else (math.nan, 0.0)
-        with _deferred_signals(self.saving) as signals:
-            while learner.steps < total:
-                before = time.perf_counter()
-                with self._watching_for_divergence():
-                    for _ in range(burst := min(burst, (total - learner.steps) // learner.steps_in_a_round)):
-                        if self.before_round:
-                            self.before_round(learner.env, learner.steps)
-                        learner.advance()
-                    learner.env.check()
-                if not learner.optimizer.healthy():
-                    raise self._diverged()
-                due = time.monotonic() - self.last_saved > max(SAVE_SECONDS, self.save_took / _MOST_TIME_SAVING)
-                # Every rank must decide alike, so the clocks and the signals are added up too.
-                summary, (stop, overdue, took) = self._gather([bool(signals), due, time.perf_counter() - before])
+    def train(self, report: Callable[[Progress], None] | None, monitor: evaluation.Monitor) -> float:
+        """Runs the remaining rounds, and returns the steps per second. Between reports nothing waits for the device."""
+        learner = self.learner
+        total_steps = learner.rounds * learner.steps_per_round
+        first_step = learner.steps
+        started = time.perf_counter()
+        speed, earlier_seconds = self.folder.last_speed_and_seconds() if self.folder else (math.nan, 0.0)
+        rounds = 1  # Until the next report.
+        with _deferred_signals(self.saves_checkpoints) as signals:
+            while learner.steps < total_steps:
+                rounds = min(rounds, (total_steps - learner.steps) // learner.steps_per_round)
+                rounds_started = time.perf_counter()
+                self._run_rounds(rounds)
+                status = self._gather_status(bool(signals), time.perf_counter() - rounds_started)
+
                 seconds = time.perf_counter() - started
-                speed = (learner.steps - first) / seconds
-                if self.world.leads:
-                    progress = monitor.progress(summary, learner.steps, total, speed, earlier + seconds)
+                speed = (learner.steps - first_step) / seconds
+                if self.process_group.is_leader:
+                    progress = monitor.progress(
+                        status.episodes, learner.steps, total_steps, speed, earlier_seconds + seconds
+                    )
                     if self.folder:
                         self.folder.log(progress)
                     if report:
                         report(progress)
-                if stop or overdue or learner.steps == total:
+                if status.interrupted or status.save_is_due or learner.steps == total_steps:
                     self._save()
-                if stop:
-                    raise Interrupted(self._where("interrupted"))
-                fitting = int(burst * REPORT_SECONDS * self.world.size / took)
-                burst = max(1, min(fitting, 2 * burst, learner.rounds // _LEAST_REPORTS))
+                if status.interrupted:
+                    raise Interrupted(self._stop_message("interrupted"))
+
+                rounds_that_fit = int(rounds * REPORT_SECONDS / status.mean_seconds)
+                rounds = max(1, min(rounds_that_fit, 2 * rounds, learner.rounds // _MIN_REPORTS))
         return speed
 
-    def _gather(self, votes: list[float]) -> tuple[Summary, list[float]]:
+    def _run_rounds(self, rounds: int) -> None:
+        learner = self.learner
+        with self._watching_for_divergence():
+            for _ in range(rounds):
+                if self.before_round:
+                    self.before_round(learner.env, learner.steps)
+                learner.advance()
+            learner.env.check()
+        if not learner.optimizer.is_finite():
+            raise self._diverged()
+
+    def _gather_status(self, interrupted: bool, seconds: float) -> _Status:
+        """Every rank must decide alike, so the signals and the clocks are summed along with the episode statistics."""
+        save_interval = max(SAVE_SECONDS, self.last_save_seconds / _MAX_SAVING_FRACTION)
+        save_is_due = time.monotonic() - self.last_save_time > save_interval
         stats = self.learner.rollout.stats
         totals = stats.take().sum(-1)
-        numbers = self.world.sum(torch.cat([totals.flatten(), totals.new_tensor(votes)])).cpu()
-        sums, counted = numbers.split([totals.numel(), len(votes)])
-        return Summary.of(sums.view(totals.shape).tolist(), stats.names), counted.tolist()
+        own = totals.new_tensor([interrupted, save_is_due, seconds])
+        summed = self.process_group.all_reduce(torch.cat([totals.flatten(), own])).cpu()
+        summed_totals, summed_own = summed.split([totals.numel(), len(own)])
+        ranks_interrupted, ranks_due, summed_seconds = summed_own.tolist()
+        return _Status(
+            episodes=Summary.of(summed_totals.view(totals.shape).tolist(), stats.names),
+            interrupted=ranks_interrupted > 0,
+            save_is_due=ranks_due > 0,
+            mean_seconds=summed_seconds / self.process_group.size,
+        )
 
     def _save(self) -> None:
-        started, learner = time.monotonic(), self.learner
-        if self.saving:
+        started = time.monotonic()
+        learner = self.learner
+        if self.saves_checkpoints:
             checkpoint = Checkpoint.of(
-                learner.env, learner.config, self.options, self.described, learner.steps, learner.state()
+                learner.env, learner.config, self.options, self.described_options, learner.steps, learner.state()
             )
             if self.folder:
                 self.folder.save(checkpoint)
-        self.saved_steps, self.last_saved = learner.steps, time.monotonic()
-        self.save_took = self.last_saved - started
+        self.saved_steps = learner.steps
+        self.last_save_time = time.monotonic()
+        self.last_save_seconds = self.last_save_time - started
 
-    def _where(self, what: str) -> str:
-        kept = f". The checkpoint of step {self.saved_steps:,} is in {self.folder.path}" if self.folder else ""
-        return f"{what} at step {self.learner.steps:,}{kept}"
+    def _stop_message(self, reason: str) -> str:
+        message = f"{reason} at step {self.learner.steps:,}"
+        if self.folder:
+            message += f". The checkpoint of step {self.saved_steps:,} is in {self.folder.path}"
+        return message
 
     def _diverged(self) -> Diverged:
         advice = "Lower learning_rate, or look for a NaN or an infinity in the env's observations and rewards"
-        return Diverged(f"{self._where('training diverged')}. {advice}")
+        return Diverged(f"{self._stop_message('training diverged')}. {advice}")
 
     @contextmanager
     def _watching_for_divergence(self) -> Iterator[None]:
-        """A policy that is no longer finite draws a bad action. So does a sound one in a row with no legal action."""
+        """A diverged policy samples an invalid action. So does a sound one in a row that has no legal action."""
         try:
             yield
         except BadAction as error:
@@ -204,21 +265,23 @@ class _Run:
 
 
 @contextmanager
-def _deferred_signals(wanted: bool) -> Iterator[list[int]]:
-    """Notes Ctrl-C and SIGTERM, so that the run can stop between rounds. A second Ctrl-C stops it at once."""
-    noted: list[int] = []
+def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM in a list, so that the run can stop between rounds. A second Ctrl-C acts at once."""
+    received: list[int] = []
     times: list[float] = []
 
-    def note(number: int, frame: object) -> None:
+    def receive(number: int, frame: object) -> None:
         times.append(time.monotonic())
         if number == signal.SIGINT and times[-1] - times[0] > 0.5:  # A launcher may pass on the same keypress.
             raise KeyboardInterrupt
-        noted.append(number)
+        received.append(number)
 
-    ours = (signal.SIGINT, signal.SIGTERM) if wanted and threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in ours}
+    previous_handlers = {}
+    if enabled and threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, receive)
     try:
-        yield noted
+        yield received
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""Adam over several networks at once, as a few calls that a CUDA graph can hold."""
+"""Adam with learning-rate annealing and gradient clipping, as a few calls that a CUDA graph can hold."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,16 +9,20 @@ from torch import Tensor, nn
 from simulacrum.kernels.library import training
 from simulacrum.learn.calls import Call
 from simulacrum.learn.distributed import ProcessGroup
+from simulacrum.learn.stored_keys import store_as
 
 
 class Adam(nn.Module):
-    """It moves the networks' parameters into one flat tensor. Each network's gradient is shortened on its own."""
+    """Optimises several networks at once, whose parameters it moves into the one flat tensor `weights`.
 
-    first: Tensor
-    second: Tensor
-    record: Tensor
+    A backward pass writes into `gradients`, which has a view of the flat `gradient` for each network.
+    """
 
-    def __init__(self, networks: Sequence[nn.Module], learning_rate: float, updates: int) -> None:
+    first_moment: Tensor
+    second_moment: Tensor
+    schedule: Tensor  # float64[6], with the entries that `kernels.library.training` names.
+
+    def __init__(self, networks: Sequence[nn.Module], learning_rate: float, total_updates: int) -> None:
         super().__init__()
         parameters = [x for network in networks for x in network.parameters()]
         self.weights = torch.cat([x.detach().flatten() for x in parameters])
@@ -26,35 +30,50 @@ class Adam(nn.Module):
         self.sizes = [sum(x.numel() for x in network.parameters()) for network in networks]
         self.gradient = torch.zeros_like(self.weights)
         self.gradients = self.gradient.split(self.sizes)
-        for name in ("first", "second"):
-            self.register_buffer(name, torch.zeros_like(self.weights))
-        self.register_buffer("record", self.weights.new_tensor([0, 0, 0, 1, 1, 0], dtype=torch.float64))
-        self.schedule(learning_rate, updates)
+        self.register_buffer("first_moment", torch.zeros_like(self.weights))
+        self.register_buffer("second_moment", torch.zeros_like(self.weights))
+        self.register_buffer("schedule", self.weights.new_zeros(6, dtype=torch.float64))
+        store_as(self, first_moment="first", second_moment="second", schedule="record")
+        self.schedule[training.BETA1_POWER] = 1
+        self.schedule[training.BETA2_POWER] = 1
+        self.set_annealing(learning_rate, total_updates)
 
-    def schedule(self, learning_rate: float, updates: int) -> None:
-        """The rate falls linearly from this to zero over so many updates, counting those already made."""
-        self.record[training.RATE], self.record[training.UPDATES_IN_ALL] = learning_rate, updates
+    def set_annealing(self, learning_rate: float, total_updates: int) -> None:
+        """Anneals the learning rate linearly to zero over `total_updates`, which include those already made."""
+        self.schedule[training.INITIAL_LEARNING_RATE] = learning_rate
+        self.schedule[training.TOTAL_UPDATES] = total_updates
 
-    def stepper(self, samples: Sequence[float], longest: float, world: ProcessGroup) -> list[Call]:
-        """Each network's gradient is taken to be a sum over so many samples, on all ranks together."""
-        calls: list[Call] = [*world.summing(self.gradient), training.tick.bind(1, self.record)]
-        tensors = (x.split(self.sizes) for x in (self.weights, self.gradient, self.first, self.second))
-        for count, weights, gradient, *moments in zip(samples, *tensors, strict=True):
-            length = weights.new_empty(1)
-            calls.append(partial(torch.linalg.vector_norm, gradient, keepdim=True, out=length))
-            calls.append(
-                training.adam.bind(
-                    len(weights),
-                    weights,
-                    gradient,
-                    *moments,
-                    length,
-                    self.record,
-                    samples=float(count),
-                    longest=longest,
-                )
+    def step_calls(self, samples: Sequence[float], max_grad_norm: float, process_group: ProcessGroup) -> list[Call]:
+        """The calls of one optimiser step. Each network's gradient is clipped to `max_grad_norm` separately.
+
+        `samples` has, for each network, the number of samples over which its gradient is summed on all ranks together.
+        """
+        calls = process_group.all_reduce_calls(self.gradient)
+        calls.append(training.advance_schedule.bind(1, schedule=self.schedule))
+        for count, weights, gradient, first_moment, second_moment in zip(
+            samples,
+            self.weights.split(self.sizes),
+            self.gradients,
+            self.first_moment.split(self.sizes),
+            self.second_moment.split(self.sizes),
+            strict=True,
+        ):
+            norm = weights.new_empty(1)
+            compute_norm = partial(torch.linalg.vector_norm, gradient, keepdim=True, out=norm)
+            step = training.adam_step.bind(
+                len(weights),
+                weights=weights,
+                summed_gradient=gradient,
+                summed_gradient_norm=norm,
+                first_moment=first_moment,
+                second_moment=second_moment,
+                schedule=self.schedule,
+                samples=float(count),
+                max_grad_norm=max_grad_norm,
             )
+            calls += [compute_norm, step]
         return calls
 
-    def healthy(self) -> bool:
-        return bool(self.weights.isfinite().all() & self.second.isfinite().all())
+    def is_finite(self) -> bool:
+        """False once training has diverged. It waits for the device."""
+        return bool(self.weights.isfinite().all() & self.second_moment.isfinite().all())

@@ -1,211 +1,278 @@
-"""A trained player: scaling, and an actor for each group of seats that share one."""
+"""A trained player: observation normalisation, and an actor network for each group of seats that share one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from simulacrum.kernels.library import policy as kernels
+from simulacrum.contract.outputs import Observation
+from simulacrum.kernels.library import policy as policy_kernels
 from simulacrum.kernels.library import training
 from simulacrum.learn.calls import Call, run
 from simulacrum.learn.engines import engine_for
 from simulacrum.learn.networks import CNN, MLP
-from simulacrum.learn.scaling import Scaler
+from simulacrum.learn.normalisation import Normaliser
+from simulacrum.learn.stored_keys import store_as
 from simulacrum.learn.task import Task
-from simulacrum.runtime.scoring import seeded_streams
+from simulacrum.runtime.scoring import POLICY_RNG, seeded_rng_states
 from simulacrum.support.dynamo import uncompiled
 
-FEATURE_LIMIT = 10.0
+OBSERVATION_CLIP = 10.0  # In standard deviations.
+_ACTOR_OUTPUT_GAIN = 0.01  # Small, so that a new policy is nearly uniform.
 
 
-def network_for(task: Task, hidden: int, outputs: int, gain: float, generator: torch.Generator) -> nn.Module:
-    if task.image:
-        return CNN(task.image, hidden, outputs, gain, generator).float()
-    sizes = task.features, hidden, hidden, outputs
-    return MLP(sizes, gain, generator, len(task.envs), task.task_size).float()
+def network_for(task: Task, hidden: int, outputs: int, output_gain: float, generator: torch.Generator) -> nn.Module:
+    if task.image_shape:
+        return CNN(task.image_shape, hidden, outputs, output_gain, generator).float()
+    sizes = task.num_features, hidden, hidden, outputs
+    return MLP(sizes, output_gain, generator, len(task.env_names), task.embedding_size).float()
 
 
 class Policy(nn.Module):
-    """Call it with what `reset` or `step` returned, as `policy(obs, info)`, for the whole batch's actions.
+    """What `train` and `load_policy` return. `policy(obs, info)` gives the whole batch's actions.
 
-    It draws them, unless `greedy` is set. Seats that it was not trained for get a neutral action.
+    It takes what `reset` or `step` returned, at any batch size, and returns actions of the shape and dtype that
+    `env.step` takes. `info` may be left out unless the game has a legal mask or the batch is mixed. It samples its
+    actions, unless `greedy` is set. Seats that it was not trained for get a neutral action.
+
+    Example:
+        >>> from simulacrum.learn import ppo
+        >>> config = ppo.PPOConfig(steps=64, num_envs=8, horizon=8, hidden=8, episodes=8)
+        >>> policy = ppo.train("cartpole", config, backend="torch", max_steps=5).policy
+        >>> obs, info = simulacrum.make("cartpole", 3, backend="torch").reset(seed=0)
+        >>> policy(obs, info).shape
+        torch.Size([3])
     """
 
     def __init__(
         self,
         task: Task,
         hidden: int,
-        groups: Sequence[Sequence[int]],
-        scaled: bool,
+        seat_groups: Sequence[Sequence[int]],
+        normalise_observations: bool,
         generator: torch.Generator,
         greedy: bool = False,
     ) -> None:
         super().__init__()
-        self.task, self.groups, self.greedy = task, [list(seats) for seats in groups], greedy
-        self.scaled = scaled and not task.image
-        self.scaler = Scaler(len(task.envs), 0 if task.image else task.width)
-        self.actors = nn.ModuleList(network_for(task, hidden, task.layout.width, 0.01, generator) for _ in groups)
+        self.task = task
+        self.seat_groups = [list(seats) for seats in seat_groups]
+        self.greedy = greedy
+        self.normalises_observations = normalise_observations and not task.image_shape
+        self.obs_normaliser = Normaliser(len(task.env_names), 0 if task.image_shape else task.obs_width)
+        self.actors = nn.ModuleList(
+            network_for(task, hidden, task.action_head.width, _ACTOR_OUTPUT_GAIN, generator) for _ in seat_groups
+        )
+        store_as(self, obs_normaliser="scaler")
         self.seed(0)
 
     def seed(self, seed: int) -> None:
-        """Start its draws again."""
-        self._seed, self._batch = seed, None
+        """Restarts its sampling from this seed."""
+        self._seed = seed
+        self._inference: _Inference | None = None
 
     @uncompiled
-    def forward(self, obs: Any, info: Mapping[str, Any] | None = None) -> Tensor:
+    def forward(self, obs: Observation, info: Mapping[str, Any] | None = None) -> Tensor:
         first = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
         if not isinstance(first, Tensor):
             raise TypeError(f"obs must be the batch's tensor, or its dict of them; got {type(first).__name__}")
-        if first.device != self.scaler.scale.device:
-            raise ValueError(f"obs is on {first.device}, but the policy is on {self.scaler.scale.device}")
-        key = first.shape, first.dtype, first.device, self.greedy, self.scaler.scale.data_ptr()
+        statistics = self.obs_normaliser.inverse_std
+        if first.device != statistics.device:
+            raise ValueError(f"obs is on {first.device}, but the policy is on {statistics.device}")
+        # The address tells whether the policy has been moved since its calls were bound.
+        key = first.shape, first.dtype, first.device, self.greedy, statistics.data_ptr()
         with torch.inference_mode(False), torch.no_grad():
-            if self._batch is None or self._batch.key != key:
-                self._batch = _Batch(self, obs, key)  # type: ignore[assignment]
-            return self._batch.act(obs, info or {})  # type: ignore[attr-defined]
+            if self._inference is None or self._inference.key != key:
+                self._inference = _Inference(self, obs, len(first), first.device, key)
+            return self._inference.act(obs, info or {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_batch": None}
+        return {**super().__getstate__(), "_inference": None}
 
-    def encoder(self, obs: Any, sources: Tensor | None, envs: Tensor | None, features: Tensor) -> list[Call]:
-        """Calls that write a network's inputs, for all agents' rows of `obs` or for the `sources` among them."""
-        task, start = self.task, 0
+    def encode_calls(
+        self, obs: Observation, features: Tensor, agent_rows: Tensor | None = None, env_ids: Tensor | None = None
+    ) -> list[Call]:
+        """The calls that normalise `obs` into an MLP's inputs, for all agents' rows or only for `agent_rows`."""
+        task = self.task
+        parts = task.flat_parts(obs)
         calls: list[Call] = []
-        for part, sharing in zip(task.rows_of(obs), task.sharing, strict=True):
-            width, limit = part.shape[1], FEATURE_LIMIT if self.scaled else float("inf")
-            centre, scale, out = (x[:, start:] for x in (self.scaler.centre, self.scaler.scale, features))
-            calls.append(
-                training.encode.bind(
-                    len(features),
-                    part,
-                    sources,
-                    envs,
-                    centre,
-                    scale,
-                    out,
-                    width=width,
-                    sharing=sharing,
-                    one_hot=range(task.features - task.one_hot - start, task.features - start),
-                    limit=limit,
-                )
+        start = 0
+        for part, shared_by in zip(parts, task.shared_by, strict=True):
+            columns_left = task.num_features - start
+            normalise = training.normalise_observations.bind(
+                len(features),
+                obs=part,
+                agent_rows=agent_rows,
+                env_ids=env_ids,
+                mean=self.obs_normaliser.mean[:, start:],
+                inverse_std=self.obs_normaliser.inverse_std[:, start:],
+                features=features[:, start:],
+                width=part.shape[1],
+                shared_by=shared_by,
+                one_hot=range(columns_left - task.one_hot_width, columns_left),
+                clip=OBSERVATION_CLIP if self.normalises_observations else float("inf"),
             )
-            start += width
-        if count := len(task.marks):
-            tensors = part, sources, task.marks.to(part.device), features[:, start:]
-            calls.append(training.indicate.bind(len(features), *tensors, count=count, sharing=sharing))
+            calls.append(normalise)
+            start += part.shape[1]
+        if len(task.indicators):  # Only an observation of one part has them.
+            indicate = training.indicator_features.bind(
+                len(features),
+                obs=parts[-1],
+                agent_rows=agent_rows,
+                indicators=task.indicators.to(features.device),
+                features=features[:, start:],
+                count=len(task.indicators),
+                shared_by=task.shared_by[-1],
+            )
+            calls.append(indicate)
         return calls
 
 
 class Actor:
-    """One group of seats at work in `n` instances, with room for what it does in `steps` steps.
+    """Samples the actions of one group of seats into `actions`, which is [steps, n, ...], and keeps what PPO needs.
 
-    Its own tensors have a row for each of its agents. `sources` has their rows among all agents, if it lacks some.
+    Its own tensors are [steps, rows, ...], with a row for each of the group's agents in each instance. If the group
+    lacks some seats, `agent_rows` has the numbers of those rows among all agents' rows.
     """
 
     def __init__(self, policy: Policy, group: int, actions: Tensor, seed: int, first_row: int = 0) -> None:
-        task, seats, device = policy.task, policy.groups[group], actions.device
+        task = policy.task
+        seats = policy.seat_groups[group]
+        device = actions.device
         steps, n = actions.shape[:2]
-        self.policy, self.task, self.engine = policy, task, engine_for(policy.actors[group])
-        numbers = (torch.arange(n, device=device)[:, None] * task.agents + torch.tensor(seats, device=device)).flatten()
-        self.sources, self.rows = None if len(seats) == task.agents else numbers, len(numbers)
-        self.streams = seeded_streams(seed, 1, numbers + first_row * task.agents)
-        self.lowest, self.scales = task.lowest.to(device), task.scales.to(device)
+        self.policy = policy
+        self.task = task
+        self.engine = engine_for(policy.actors[group])
+        self.action_start = task.action_start.to(device)
+        self.action_scales = task.action_scales.to(device)
 
-        def series(*shape: int, dtype: torch.dtype = torch.float32, extra: int = 0) -> Tensor:
-            return torch.zeros((steps + extra, self.rows, *shape), dtype=dtype, device=device)
+        first_agent_rows = torch.arange(n, device=device) * task.agents
+        agent_rows = (first_agent_rows[:, None] + torch.tensor(seats, device=device)).flatten()
+        has_every_seat = len(seats) == task.agents
+        self.agent_rows = None if has_every_seat else agent_rows
+        self.rows = len(agent_rows)
+        self.rng_states = seeded_rng_states(seed, POLICY_RNG, agent_rows + first_row * task.agents)
 
-        self.actions = actions.view(steps, n * task.agents, -1)
-        own = self.actions if self.sources is None else series(self.actions.shape[2], dtype=actions.dtype)
-        self.choices = series(len(task.layout.choices), dtype=torch.int64) if task.layout.reals else own
-        self.reals = own if task.layout.reals else series(0)
-        self.own, self.log_prob = own, series()
-        self.features = series(task.features, extra=1)
-        self.masks = (
-            series(sum(task.layout.choices), dtype=torch.bool) if task.masked and self.sources is not None else None
-        )
-        self.turns = numbers.new_zeros((steps, 2))
-        self.head = self.log_prob.new_empty((self.rows, task.layout.width))
+        def zeros_over_time(width: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros((steps, self.rows, width), dtype=dtype, device=device)
 
-    def hold_noise(self, choices: bool, reals: bool) -> None:
-        """Whether steps between two advances of the generators do draw alike."""
-        for turns, held in zip(self.turns.T, (choices, reals), strict=True):
-            turns.copy_(torch.arange(len(turns), device=turns.device) * (not held))
+        self.all_actions = actions.view(steps, n * task.agents, -1)
+        self.own_actions = self.all_actions
+        self.own_legal_masks: Tensor | None = None
+        if not has_every_seat:
+            self.own_actions = zeros_over_time(self.all_actions.shape[2], actions.dtype)
+            if task.masked:
+                self.own_legal_masks = zeros_over_time(task.num_logits, torch.bool)
 
-    def thinking(self, t: int, obs: Any, envs: Tensor | None) -> list[Call]:
-        """Calls that fill `head` from step t's observation."""
-        if self.task.image:
+        self.discrete_actions: Tensor | None = None
+        self.continuous_actions: Tensor | None = None
+        if task.action_head.continuous_dims:
+            self.continuous_actions = self.own_actions
+            if task.action_head.discrete_sizes:  # A mixed batch has both kinds.
+                self.discrete_actions = zeros_over_time(len(task.action_head.discrete_sizes), torch.int64)
+        else:
+            self.discrete_actions = self.own_actions
+
+        self.log_prob = torch.zeros((steps, self.rows), dtype=torch.float32, device=device)
+        self.features = self.log_prob.new_zeros((steps + 1, self.rows, task.num_features))
+        self.head = self.log_prob.new_empty((self.rows, task.action_head.width))
+        self.noise_salts = agent_rows.new_zeros((steps, 2))
+
+    def hold_noise(self, discrete: bool, continuous: bool) -> None:
+        """Sets, for each kind of action, whether the steps of one `noise_hold` period use the same noise."""
+        for salts, held in zip(self.noise_salts.T, (discrete, continuous), strict=True):
+            if held:
+                salts.zero_()
+            else:
+                salts.copy_(torch.arange(len(salts), device=salts.device))
+
+    def forward_calls(self, t: int, obs: Observation, env_ids: Tensor | None = None) -> list[Call]:
+        """The forward pass, from step t's observation to `head`."""
+        if self.task.image_shape:
             return [self.engine.predictor(obs, None, self.head)]
-        encode = self.policy.encoder(obs, self.sources, envs, self.features[t])
+        encode = self.policy.encode_calls(obs, self.features[t], self.agent_rows, env_ids)
         return [*encode, self.engine.predictor(self.features[t], None, self.head)]
 
-    def acting(self, t: int, obs: Any, info: Mapping[str, Tensor], greedy: bool = False, hold: int = 1) -> list[Call]:
-        """Calls that write this group's part of step t's actions."""
-        task, envs = self.task, info["env_id"] if self.task.envs else None
-        calls = self.thinking(t, obs, envs)
-        mask = info["legal_mask"].view(self.actions.shape[1], -1) if task.masked else None
-        if self.masks is not None and mask is not None and self.sources is not None:
-            calls.append(partial(torch.index_select, mask, 0, self.sources, out=self.masks[t]))
-            mask = self.masks[t]
-        turn = self.turns[t] if hold > 1 else None
-        tensors = self.lowest, self.scales, *self.drawn(t), self.log_prob[t], turn
-        calls.append(
-            kernels.sample.bind(
-                self.rows,
-                self.head,
-                self.streams,
-                mask,
-                envs,
-                *tensors,
-                layout=task.layout,
-                greedy=greedy,
-                advance=(t + 1) % hold == 0 or t + 1 == len(self.log_prob),
-            )
+    def action_calls(
+        self, t: int, obs: Observation, info: Mapping[str, Tensor], greedy: bool = False, noise_hold: int = 1
+    ) -> list[Call]:
+        """The calls that write this group's part of step t's actions."""
+        task = self.task
+        env_ids = info["env_id"] if task.is_mixed else None
+        calls = self.forward_calls(t, obs, env_ids)
+        legal_mask = None
+        if task.masked:
+            legal_mask = info["legal_mask"].view(self.all_actions.shape[1], -1)
+            if self.own_legal_masks is not None and self.agent_rows is not None:
+                calls.append(partial(torch.index_select, legal_mask, 0, self.agent_rows, out=self.own_legal_masks[t]))
+                legal_mask = self.own_legal_masks[t]
+        is_last_step = t + 1 == len(self.log_prob)
+        sample = policy_kernels.sample_actions.bind(
+            self.rows,
+            head=self.head,
+            rng_states=self.rng_states,
+            legal_mask=legal_mask,
+            env_ids=env_ids,
+            action_start=self.action_start,
+            action_scales=self.action_scales,
+            discrete_actions=None if self.discrete_actions is None else self.discrete_actions[t],
+            continuous_actions=None if self.continuous_actions is None else self.continuous_actions[t],
+            log_prob=self.log_prob[t],
+            noise_salts=self.noise_salts[t] if noise_hold > 1 else None,
+            action_head=task.action_head,
+            greedy=greedy,
+            advance_rng=(t + 1) % noise_hold == 0 or is_last_step,
         )
-        if self.sources is not None:
-            calls.append(partial(self.actions[t].index_copy_, 0, self.sources, self.own[t]))
+        calls.append(sample)
+        if self.agent_rows is not None:
+            calls.append(partial(self.all_actions[t].index_copy_, 0, self.agent_rows, self.own_actions[t]))
         return calls
 
-    def drawn(self, t: int | None = None) -> list[Tensor | None]:
-        """The choices and the reals of one step, or of all steps end to end. None where there are none."""
-        return [(x.flatten(0, 1) if t is None else x[t]) if x.numel() else None for x in (self.choices, self.reals)]
 
+class _Inference:
+    """A policy's calls, bound to fixed tensors for one batch size, so that acting is only a few copies and kernels."""
 
-class _Batch:
-    """Fixed tensors for one batch size, so that a call is only a few copies and kernels."""
-
-    def __init__(self, policy: Policy, obs: Any, key: tuple[Any, ...]) -> None:
-        task, (n, *_), device = policy.task, key[0], key[2]
-        self.key, self.task = key, task
-        given = dict(obs) if isinstance(obs, Mapping) else {None: obs}
-        if {name: x.shape[1:].numel() for name, x in given.items()} != {
-            k: w * task.agents // shared for (k, w), shared in zip(task.parts.items(), task.sharing, strict=True)
-        }:
-            shapes = ", ".join(str(list(x.shape)) for x in given.values())
+    def __init__(self, policy: Policy, obs: Observation, n: int, device: torch.device, key: Hashable) -> None:
+        task = policy.task
+        self.key = key
+        self.task = task
+        parts = dict(obs) if isinstance(obs, Mapping) else {None: obs}
+        sizes = {name: x.shape[1:].numel() for name, x in parts.items()}
+        expected_sizes = {
+            name: width * task.agents // shared_by
+            for (name, width), shared_by in zip(task.obs_widths.items(), task.shared_by, strict=True)
+        }
+        if sizes != expected_sizes:
+            shapes = ", ".join(str(list(x.shape)) for x in parts.values())
             raise ValueError(f"obs of shape {shapes} is not a batch of {task.name}'s observations")
-        self.obs = {name: x.new_empty((n, *task.image) if task.image else x.shape) for name, x in given.items()}
+
+        self.obs = {
+            name: x.new_empty((n, *task.image_shape) if task.image_shape else x.shape) for name, x in parts.items()
+        }
         self.info = {}
         if task.masked:
-            self.info["legal_mask"] = torch.empty(
-                (n, task.agents * sum(task.layout.choices)), dtype=torch.bool, device=device
-            )
-        if task.envs:
+            self.info["legal_mask"] = torch.empty((n, task.agents * task.num_logits), dtype=torch.bool, device=device)
+        if task.is_mixed:
             self.info["env_id"] = torch.empty(n, dtype=torch.int64, device=device)
         self.actions = task.actions.harmless(n, None).to(device).contiguous()[None].clone()
-        actors = [Actor(policy, group, self.actions, policy._seed) for group in range(len(policy.groups))]
-        self.calls: list[Call] = [actor.engine.refresh for actor in actors]
-        for actor in actors:
-            self.calls += actor.acting(0, self.obs.get(None, self.obs), self.info, policy.greedy)
 
-    def act(self, obs: Any, info: Mapping[str, Any]) -> Tensor:
+        actors = [Actor(policy, group, self.actions, policy._seed) for group in range(len(policy.seat_groups))]
+        fixed_obs = self.obs.get(None, self.obs)
+        self.calls: list[Call] = [actor.engine.sync_weights for actor in actors]
+        for actor in actors:
+            self.calls += actor.action_calls(0, fixed_obs, self.info, policy.greedy)
+
+    def act(self, obs: Observation, info: Mapping[str, Any]) -> Tensor:
         for name, fixed in self.obs.items():
-            fixed.copy_((obs if name is None else obs[name]).reshape(fixed.shape))
+            part = obs if name is None else obs[name]
+            fixed.copy_(part.reshape(fixed.shape))
         for name, fixed in self.info.items():
             if name not in info or info[name].shape != fixed.shape:
                 raise ValueError(
                     f"this policy needs info[{name!r}], of shape {list(fixed.shape)}: call policy(obs, info)"
                 )
-            fixed.copy_(info[name].clamp(0, len(self.task.envs) - 1) if name == "env_id" else info[name])
+            # Kernels index with the env's id unchecked.
+            fixed.copy_(info[name].clamp(0, len(self.task.env_names) - 1) if name == "env_id" else info[name])
         run(self.calls)
         return self.actions[0].clone()

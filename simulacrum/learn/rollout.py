@@ -1,4 +1,4 @@
-"""[T, N, ...] tensors that the env writes straight into."""
+"""The rollout buffer: [T, N, ...] tensors that the env writes straight into."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -6,43 +6,67 @@ from typing import Any
 
 from torch import Tensor
 
+from simulacrum.contract.outputs import Observation
 from simulacrum.learn.calls import Call
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import EpisodeStats
 from simulacrum.support.tensors import leaves, map_tensors
 
-_READ = ("final_obs", "final_player", "final_env_id", "valid")  # The entries of `info` that learners use.
+_USED_INFO = ("final_obs", "final_player", "final_env_id", "valid")
 
 
 class Rollout:
-    """`seen` has a step more than the rest: `seen[t]` is what the agents had before `actions[t]`."""
+    """Holds `horizon` steps of every row.
+
+    `seen` has "obs", and the entries of `info` that describe it, such as "legal_mask". It has T + 1 steps: `seen[t]` is
+    what the agents had before `actions[t]`. `results` has the reward, the flags and the other entries of `info` that
+    learners use, which came of `actions[t]`.
+    """
 
     def __init__(self, env: Env, horizon: int) -> None:
-        self.env, self.horizon, self.stats = env, horizon, EpisodeStats(env)
-        model, game = env.buffers().step, env.interface
+        self.env = env
+        self.horizon = horizon
+        self.stats = EpisodeStats(env)
+        interface = env.interface
+        example = env.buffers().step
 
-        def series(like: Any, length: int = horizon) -> Any:
-            return map_tensors(like, lambda x: x.new_zeros((length, *x.shape)))
+        seen = {"obs": example.obs, **{name: example.info[name] for name in interface.situation}}
+        results = {"reward": example.reward, "terminated": example.terminated, "truncated": example.truncated}
+        results |= {name: example.info[name] for name in ("final_obs", *interface.extras) if name in _USED_INFO}
+        self.seen: dict[str, Any] = map_tensors(seen, partial(_zeros_over_time, horizon + 1))
+        self.results: dict[str, Any] = map_tensors(results, partial(_zeros_over_time, horizon))
+        self.actions = _zeros_over_time(horizon, interface.actions.harmless(env.num_envs, None).to(env.device))
+        self.reward: Tensor = self.results["reward"]
+        self.terminated: Tensor = self.results["terminated"]
+        self.truncated: Tensor = self.results["truncated"]
 
-        self.seen = series({"obs": model.obs, **{name: model.info[name] for name in game.situation}}, horizon + 1)
-        kept = {name: model.info[name] for name in ("final_obs", *game.extras) if name in _READ}
-        self.results = series({**dict(zip(model._fields[1:4], model[1:4], strict=True)), **kept})
-        self.actions = series(game.actions.harmless(env.num_envs, None).to(env.device))
-        self.reward, self.terminated, self.truncated = (self.results[name] for name in model._fields[1:4])
-
-    def at(self, t: int) -> dict[str, Any]:
+    def seen_at(self, t: int) -> dict[str, Any]:
         return map_tensors(self.seen, lambda x: x[t])
 
-    def start(self, obs: Any, info: Mapping[str, Tensor]) -> None:
-        for fixed, given in zip(leaves(self.at(-1)).values(), leaves({"obs": obs, **info}).values(), strict=True):
-            fixed.copy_(given)
+    def results_at(self, t: int) -> dict[str, Any]:
+        return map_tensors(self.results, lambda x: x[t])
 
-    def collector(
-        self, acting: Callable[[int], list[Call]], after: Callable[[int], list[Call]] = lambda t: []
+    def start(self, obs: Observation, info: Mapping[str, Tensor]) -> None:
+        """Sets what the next rollout starts from."""
+        targets = leaves(self.seen_at(-1)).values()
+        for target, given in zip(targets, leaves({"obs": obs, **info}).values(), strict=True):
+            target.copy_(given)
+
+    def collect_calls(
+        self, action_calls: Callable[[int], list[Call]], after_step_calls: Callable[[int], list[Call]] | None = None
     ) -> list[Call]:
-        """The calls of one rollout, given those that write step t's actions and any that follow that step."""
+        """The calls of one rollout. `action_calls(t)` must write `actions[t]`."""
+        # A rollout starts from the last observation of the one before.
         calls: list[Call] = [partial(x[0].copy_, x[-1]) for x in leaves(self.seen).values()]
         for t in range(self.horizon):
-            out = self.env.buffers(**self.at(t + 1), **map_tensors(self.results, lambda x, t=t: x[t]))  # type: ignore[misc]
-            calls += [*acting(t), partial(self.env.step, self.actions[t], out), *after(t)]
-        return [*calls, self.stats.updater(self.reward, self.terminated, self.truncated, self.results)]
+            out = self.env.buffers(**self.seen_at(t + 1), **self.results_at(t))
+            calls += action_calls(t)
+            calls.append(partial(self.env.step, self.actions[t], out))
+            if after_step_calls:
+                calls += after_step_calls(t)
+        calls.append(self.stats.updater(self.reward, self.terminated, self.truncated, self.results))
+        return calls
+
+
+def _zeros_over_time(steps: int, like: Tensor) -> Tensor:
+    return like.new_zeros((steps, *like.shape))

@@ -10,122 +10,170 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.backends.base import by_row
+from simulacrum.contract.outputs import Observation
 from simulacrum.kernels.library import policy
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import EpisodeStats
 from simulacrum.support.arguments import whole_number
 
 # A scripted player's name, a trained policy, or any call from (obs, info) to the whole batch's actions.
-Player = str | Callable[[Any, dict[str, Any]], Tensor]
-LONGEST_UNLIMITED_EPISODE = 10_000
+Player = str | Callable[[Observation, dict[str, Any]], Tensor]
+MAX_EPISODE_STEPS = 10_000  # For an env that has no `max_steps`.
 _STEPS_BETWEEN_READS = 8
+# The purposes for which `seeded_rng_states` makes generators.
+SCRIPTED_PLAYER_RNG, POLICY_RNG, SHUFFLE_RNG = range(3)
 
 
 class Estimate(NamedTuple):
+    """A sample mean and its standard error, which is NaN for a single sample."""
+
     mean: float
     standard_error: float
 
     @classmethod
     def of(cls, samples: Tensor) -> "Estimate":
         n = len(samples)
-        return cls(float(samples.double().mean()), float(samples.double().std()) / n**0.5 if n > 1 else math.nan)
+        standard_error = float(samples.double().std()) / n**0.5 if n > 1 else math.nan
+        return cls(float(samples.double().mean()), standard_error)
 
     def __str__(self) -> str:
-        digits = max(0, 1 - math.floor(math.log10(self.standard_error))) if 0 < self.standard_error < math.inf else 1
-        return f"{self.mean:,.{digits}f}" + f" +- {self.standard_error:,.{digits}f}" * (
-            not math.isnan(self.standard_error)
-        )
+        digits = 1
+        if 0 < self.standard_error < math.inf:  # Enough for two significant digits of the error.
+            digits = max(0, 1 - math.floor(math.log10(self.standard_error)))
+        if math.isnan(self.standard_error):
+            return f"{self.mean:,.{digits}f}"
+        return f"{self.mean:,.{digits}f} +- {self.standard_error:,.{digits}f}"
 
 
 class Score(NamedTuple):
+    """What `score` returns: an entry for each episode, on the CPU."""
+
     returns: Tensor  # float64[episodes, seats], with one column where there is one reward
     lengths: Tensor  # int64[episodes]
-    terminated: Tensor  # bool[episodes]
+    terminated: Tensor  # bool[episodes], false for an episode that was truncated
 
     @property
     def team(self) -> Estimate:
-        """The return, averaged over the seats."""
+        """The mean return, averaged over the seats."""
         return Estimate.of(self.returns.mean(1))
 
     @property
     def seats(self) -> list[Estimate]:
+        """The mean return of each seat."""
         return [Estimate.of(column) for column in self.returns.T]
 
     @property
     def length(self) -> Estimate:
+        """The mean episode length."""
         return Estimate.of(self.lengths)
 
     def wins(self, seat: int) -> Estimate:
         """The share of episodes in which this seat got more than every other."""
-        return Estimate.of((self.returns < self.returns[:, seat, None]).sum(1) == self.returns.shape[1] - 1)
+        seats_beaten = (self.returns < self.returns[:, seat, None]).sum(1)
+        return Estimate.of(seats_beaten == self.returns.shape[1] - 1)
 
 
-def seeded_streams(seed: int, purpose: int, rows: Tensor) -> Tensor:
-    """A generator's state for each of these global row numbers. No two purposes share one, nor with an env."""
+def seeded_rng_states(seed: int, purpose: int, rows: Tensor) -> Tensor:
+    """An int64 generator state for each of these global row numbers, independent of other purposes' and the env's."""
     return rng.draw_bits_torch(rng.instance_seed_torch(seed, rows), 0, -1, purpose)
 
 
 class Lineup:
-    """A player for each seat, as one player. With a single one, it plays them all."""
+    """Combines a player for each seat into one player for the whole batch. A single player takes every seat."""
 
     def __init__(self, env: Env, players: Player | Sequence[Player], seed: int = 0, first_row: int = 0) -> None:
-        listed = [players] if isinstance(players, str) or callable(players) else list(players)
-        if len(listed) not in (1, env.seats):
-            raise ValueError(f"{env.name} has {env.seats} seats, and {len(listed)} players were given")
-        for name in (x for x in listed if isinstance(x, str) and x not in env.scripted_players):
-            raise ValueError(f"{env.name} has no player {name!r}; it has: {', '.join(env.scripted_players)}")
-        self.env, self.players = env, list(dict.fromkeys(listed))
-        self.seats = [torch.tensor([x is y or x == y for x in listed], device=env.device) for y in self.players]
-        self.streams = seeded_streams(seed, 0, torch.arange(env.num_envs, device=env.device) + first_row)
-        self._seeds = torch.empty_like(self.streams)
-        self._draw = policy.fresh_bits.bind(env.num_envs, self.streams, self._seeds)
+        by_seat = [players] if isinstance(players, str) or callable(players) else list(players)
+        if len(by_seat) not in (1, env.seats):
+            raise ValueError(f"{env.name} has {env.seats} seats, and {len(by_seat)} players were given")
+        for player in by_seat:
+            if isinstance(player, str) and player not in env.scripted_players:
+                raise ValueError(f"{env.name} has no player {player!r}; it has: {', '.join(env.scripted_players)}")
+        self.env = env
+        self.players = list(dict.fromkeys(by_seat))
+        # For each distinct player, bool[seats]: the seats that it holds.
+        self.seats = [
+            torch.tensor([holder is player or holder == player for holder in by_seat], device=env.device)
+            for player in self.players
+        ]
+        rows = torch.arange(env.num_envs, device=env.device) + first_row
+        self.rng_states = seeded_rng_states(seed, SCRIPTED_PLAYER_RNG, rows)
+        self._seeds = torch.empty_like(self.rng_states)
+        self._draw_seeds = policy.random_bits.bind(env.num_envs, rng_states=self.rng_states, out=self._seeds)
 
-    def __call__(self, obs: Any, info: dict[str, Any]) -> Tensor:
-        if len(self.players) > 1 and "player" in info and info["player"].is_cpu:
+    def __call__(self, obs: Observation, info: dict[str, Any]) -> Tensor:
+        turn_based = "player" in info
+        if len(self.players) > 1 and turn_based and info["player"].is_cpu:
             self.env.interface.check_players(info["player"])
-        actions = self._ask(self.players[0], obs, info)
+        actions = self._actions_of(self.players[0], obs, info)
         for player, seats in zip(self.players[1:], self.seats[1:], strict=True):
-            theirs = self._ask(player, obs, info)
-            chosen = by_row(seats[info["player"]], theirs) if "player" in info else by_row(seats, theirs[0])
-            actions = torch.where(chosen, theirs, actions)
+            theirs = self._actions_of(player, obs, info)
+            is_theirs = by_row(seats[info["player"]], theirs) if turn_based else by_row(seats, theirs[0])
+            actions = torch.where(is_theirs, theirs, actions)
         return actions
 
-    def _ask(self, player: Player, obs: Any, info: dict[str, Any]) -> Tensor:
-        if not isinstance(player, str):
-            actions, env = player(obs, info), self.env
-            return env.interface.actions.conform(actions, env.num_envs, env.device) if self.players[1:] else actions
-        self._draw()
-        return self.env.scripted_actions(player, seeds=self._seeds, seen=(obs, info))
+    def _actions_of(self, player: Player, obs: Observation, info: dict[str, Any]) -> Tensor:
+        env = self.env
+        if isinstance(player, str):
+            self._draw_seeds()
+            return env.scripted_actions(player, seeds=self._seeds, seen=(obs, info))
+        actions = player(obs, info)
+        if len(self.players) > 1:  # Merging would broadcast a wrong shape before `step` could refuse it.
+            return env.interface.actions.conform(actions, env.num_envs, env.device)
+        return actions
 
 
 def score(env: Env, players: Player | Sequence[Player], episodes: int | None = None, seed: int = 0) -> Score:
-    """Resets `env`, and plays at least `episodes` episodes on it: by default one in each row.
+    """Resets `env`, and evaluates players on whole episodes.
 
-    Every row plays the same number, since stopping at a count of finished episodes would favour the short ones.
+    Every row plays the same number of episodes, since stopping at a count of finished ones would favour the short.
+
+    Args:
+        env: The batch to play in.
+        players: One player for all seats, or one for each. A player is a name from `env.scripted_players`, or a call
+            from `(obs, info)` to the whole batch's actions, such as a trained policy.
+        episodes: The minimum number to play, rounded up to a multiple of `env.num_envs`. By default, one in each row.
+        seed: Seeds the env and the scripted players.
+
+    Returns:
+        A `Score`, with `returns` as float64[episodes, seats], `lengths` as int64[episodes] and `terminated` as
+        bool[episodes]. Its `team`, `seats`, `length` and `wins(seat)` are means with standard errors.
+
+    Example:
+        >>> env = simulacrum.make("cartpole", 4, max_steps=3, backend="torch")
+        >>> result = simulacrum.score(env, "uniform", episodes=8)
+        >>> result.returns.shape, result.team.mean
+        (torch.Size([8, 1]), 3.0)
     """
     wanted = env.num_envs if episodes is None else whole_number(episodes, "episodes", 1)
-    lineup, stats = Lineup(env, players, seed), EpisodeStats(env)
-    rounds = [
-        _one_episode_each(env, lineup, stats, seed if at == 0 else None) for at in range(-(-wanted // env.num_envs))
-    ]
-    return Score(*(torch.cat(parts).cpu() for parts in zip(*rounds, strict=True)))
+    lineup = Lineup(env, players, seed)
+    stats = EpisodeStats(env)
+    episodes_per_row = -(-wanted // env.num_envs)
+    batches = [_one_episode_each(env, lineup, stats, seed if i == 0 else None) for i in range(episodes_per_row)]
+    return Score(
+        returns=torch.cat([batch.returns for batch in batches]).cpu(),
+        lengths=torch.cat([batch.lengths for batch in batches]).cpu(),
+        terminated=torch.cat([batch.terminated for batch in batches]).cpu(),
+    )
 
 
 @torch.no_grad()
-def _one_episode_each(env: Env, lineup: Lineup, stats: EpisodeStats, seed: int | None) -> tuple[Tensor, ...]:
+def _one_episode_each(env: Env, lineup: Lineup, stats: EpisodeStats, seed: int | None) -> Score:
     obs, info = env.reset(seed=seed)
     stats.restart()
-    playing, terminated = (torch.full((env.num_envs,), x, device=env.device) for x in (True, False))
-    out, ended = env.buffers(), torch.zeros_like(playing)
-    reward, over, cut = out.step[1:4]
-    known = {name: x[None] for name, x in out.step.info.items() if isinstance(x, Tensor)}
-    count = stats.updater(reward[None], ended[None], ended[None], known)
-    for step in range(1, 2**62 if env.max_steps else LONGEST_UNLIMITED_EPISODE + 1):
-        obs, *_, info = env.step(lineup(obs, info), out)
-        torch.logical_and(playing, over | cut, out=ended)
-        count()
-        terminated |= ended & over
-        playing ^= ended
+    playing = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)  # Rows still in their first episode.
+    just_ended = torch.zeros_like(playing)
+    terminated = torch.zeros_like(playing)
+    buffers = env.buffers()
+    latest = buffers.step
+    info_tensors = {name: x[None] for name, x in latest.info.items() if isinstance(x, Tensor)}
+    record = stats.updater(latest.reward[None], just_ended[None], just_ended[None], info_tensors)
+    max_steps = 2**62 if env.max_steps else MAX_EPISODE_STEPS
+    for step in range(1, max_steps + 1):
+        obs, *_, info = env.step(lineup(obs, info), buffers)
+        torch.logical_and(playing, latest.terminated | latest.truncated, out=just_ended)
+        record()
+        terminated |= just_ended & latest.terminated
+        playing ^= just_ended
         if step % _STEPS_BETWEEN_READS == 0 and not playing.any():
             break
     else:
@@ -134,5 +182,6 @@ def _one_episode_each(env: Env, lineup: Lineup, stats: EpisodeStats, seed: int |
             stacklevel=4,
         )
     env.check()
-    tallies = torch.where(playing, stats.running, stats.take().sum(0)[:-1])
-    return tallies[:-1].T, tallies[-1].long(), terminated
+    # Each seat's return, and then the length.
+    totals = torch.where(playing, stats.running, stats.take().sum(0)[:-1])
+    return Score(returns=totals[:-1].T, lengths=totals[-1].long(), terminated=terminated)

@@ -18,11 +18,13 @@ from ..helpers import REAL_GPU, WITH_GPU, assert_same, large, no_host_waits, run
 pytestmark = pytest.mark.gpu
 
 
-def small_ppo(name, world=None, device="cuda"):
+def small_ppo(name, process_group=None, device="cuda"):
     env = simulacrum.make(name, sized(1000, 8), device=device)
-    world = world or ProcessGroup(env.device)
-    config = PPOConfig(num_envs=env.num_envs * world.size, horizon=sized(8, 2), epochs=1, minibatches=2, hidden=8)
-    learner = ppo.PPO(env, config.filled({}), world)
+    process_group = process_group or ProcessGroup(env.device)
+    config = PPOConfig(
+        num_envs=env.num_envs * process_group.size, horizon=sized(8, 2), epochs=1, minibatches=2, hidden=8
+    )
+    learner = ppo.PPO(env, config.filled({}), process_group)
     learner.start()
     return learner
 
@@ -78,7 +80,7 @@ def test_collectives_stay_outside_graphs_where_the_watchdog_times_them(monkeypat
             counts.append(len(captured_collectives) - before)
         assert counts[0] == counts[1] > 2
     assert not any(captured_collectives) and len(captured.update.graphs) == counts[0] + 1
-    assert_same(captured.own_state(), uncaptured.own_state())
+    assert_same(captured.shared_state(), uncaptured.shared_state())
 
 
 RUNS = {

@@ -12,11 +12,13 @@ from ..helpers import assert_same, make
 
 
 def run(agent, env, steps):
-    (obs, info), actions = (env.observe(), env.situation()), []
+    obs, info = env.observe(), env.situation()
+    actions = []
     for _ in range(steps):
         actions.append(agent.act(obs, info))
         step = env.step(actions[-1])
-        agent.observe(obs, actions[-1], step), agent.optimise()
+        agent.observe(obs, actions[-1], step)
+        agent.optimise()
         obs, info = step.obs, step.info
     return actions
 
@@ -67,37 +69,41 @@ def test_agents_are_seeded_play_legally_and_really_save(kind, tmp_path):
 def test_an_agent_loads_on_other_rows_but_not_with_another_kind_of_replay(tmp_path):
     env = make("cartpole", 4, "torch")
     env.reset(seed=0)
-    agent = dqn.DQNAgent(env, config := DQNConfig(warmup=4, capacity=99, gamma=0.5))
-    run(agent, env, 5), agent.save(tmp_path / "agent")
+    config = DQNConfig(warmup=4, capacity=99, gamma=0.5)
+    agent = dqn.DQNAgent(env, config)
+    run(agent, env, 5)
+    agent.save(tmp_path / "agent")
     for n in (1, 6):
-        other = dqn.DQNAgent(small := make("cartpole", n, "torch"), config.replace(seed=3))
+        small = make("cartpole", n, "torch")
+        other = dqn.DQNAgent(small, config.replace(seed=3))
         other.load(tmp_path / "agent")
         assert_same(other.policy.state_dict(), agent.policy.state_dict())
-        small.reset(seed=0), run(other, small, 2)
+        small.reset(seed=0)
+        run(other, small, 2)
         assert len(other.buffer) == 20 + 2 * n
     with pytest.raises(ValueError, match=r"saved with gamma = 0\.5, but this one has 0\.9"):
         dqn.DQNAgent(env, config.replace(gamma=0.9)).load(tmp_path / "agent")
 
 
 def test_double_q_targets_by_hand(lanes_on):
-    """One network picks among the legal actions and the other values the pick. A termination has no future."""
-    values, ahead, judged = (
-        torch.tensor([[1.0, 2.0]] * 3),
-        torch.tensor([[0.0, 9.0]] * 3),
-        torch.tensor([[4.0, 1.0]] * 3),
+    """The online network picks a legal action, and the target network values it. A termination does not bootstrap."""
+    given = dict(
+        q_values=torch.tensor([[1.0, 2.0]] * 3),
+        q_gradient=torch.zeros(3, 2),
+        next_q_values=torch.tensor([[0.0, 9.0]] * 3),
+        next_target_q_values=torch.tensor([[4.0, 1.0]] * 3),
+        next_legal_mask=torch.tensor([[1, 1], [1, 0], [1, 1]]).bool(),
+        action=torch.tensor([6, 5, 6]),
+        reward=torch.ones(3),
+        terminated=torch.tensor([False, False, True]),
+        discount=torch.full((3,), 0.5),
+        importance_weights=torch.tensor([1, 1, 0.5]),
+        td_errors=torch.zeros(3),
     )
-    mask, terminated = torch.tensor([[1, 1], [1, 0], [1, 1]]).bool(), torch.tensor([False, False, True])
-    rest = (
-        torch.tensor([6, 5, 6]),
-        torch.ones(3),
-        terminated,
-        torch.full((3,), 0.5),
-        torch.tensor([1, 1, 0.5]),
-        torch.zeros(3),
-    )
-    tensors = [x.to(lanes_on) for x in (values, torch.zeros(3, 2), ahead, judged, mask, *rest)]
-    policy.q_slopes(3, *tensors, size=2, lowest=5)
-    assert tensors[-1].tolist() == [0.5, -2, 1] and tensors[1].tolist() == [[0, 0.5], [-1, 0], [0, 0.5]]
+    tensors = {name: x.to(lanes_on) for name, x in given.items()}
+    policy.q_loss_gradient(3, **tensors, num_actions=2, action_start=5)
+    assert tensors["td_errors"].tolist() == [0.5, -2, 1]
+    assert tensors["q_gradient"].tolist() == [[0, 0.5], [-1, 0], [0, 0.5]]
 
 
 def test_dqn_learns_cartpole():
@@ -153,15 +159,18 @@ def test_no_idle_step_reaches_replay_or_the_statistics():
     agent, stats, idle = dqn.DQNAgent(env, DQNConfig(n_step=1)), simulacrum.EpisodeStats(env), 0
     obs, _ = env.reset(seed=0)
     for _ in range(100):
-        step = env.step(actions := agent.act(obs))
-        agent.observe(obs, actions, step), stats.update(step)
-        obs, idle = step.obs, idle + int((~step.info["valid"]).sum())
+        actions = agent.act(obs)
+        step = env.step(actions)
+        agent.observe(obs, actions, step)
+        stats.update(step)
+        obs = step.obs
+        idle += int((~step.info["valid"]).sum())
     stored, summary = agent.buffer[:], stats.read()
     assert idle > 8 and len(agent.buffer) == 800 - idle and (stored.reward == 1).all()
     torch.testing.assert_close(stored.next_obs[:, 0], stored.obs[:, 0] + 0.02 * stored.obs[:, 1])
     assert summary.mean_return == summary.mean_length
 
 
-def test_the_usual_capacity_grows_with_a_vast_batch():
+def test_the_default_capacity_grows_with_a_vast_batch():
     capacities = [DQNConfig(**given).filled({}).capacity for given in ({}, {"num_envs": 10**6}, {"capacity": 9})]
     assert capacities == [500_000, 8 * 10**6, 9]

@@ -139,7 +139,7 @@ class Forever(Match):
 
 
 @pytest.mark.parametrize(("kind", "value"), [("is cut", 2.0), ("ends", (15 / 8 + 7 / 4 + 3 / 2 + 1) / 4)])
-def test_a_truncation_is_worth_its_final_observation_and_a_termination_nothing(kind, value):
+def test_a_truncation_bootstraps_from_the_final_observation_and_a_termination_from_zero(kind, value):
     config = quick(scale_rewards=False, gae_lambda=1.0, steps=60_000).filled({})
     learner = ppo.PPO(simulacrum.make(Forever, 128, kind=kind), config, ProcessGroup(CPU))
     learner.start()
@@ -151,9 +151,12 @@ def test_a_truncation_is_worth_its_final_observation_and_a_termination_nothing(k
 @pytest.mark.parametrize("name", ["pendulum", "leduc", "bucket_brigade"])
 def test_shards_equal_the_whole(name):
     def first_rollout(rank, size):
-        world, config = ProcessGroup(CPU, rank, size), quick(num_envs=21, horizon=5, minibatches=1).filled({})
-        rows = world.share(21)
-        learner = ppo.PPO(simulacrum.make(name, len(rows), first_row=rows.start, backend="torch"), config, world)
+        process_group = ProcessGroup(CPU, rank, size)
+        config = quick(num_envs=21, horizon=5, minibatches=1).filled({})
+        rows = process_group.rows_of(21)
+        learner = ppo.PPO(
+            simulacrum.make(name, len(rows), first_row=rows.start, backend="torch"), config, process_group
+        )
         learner.rollout.start(*learner.env.reset(seed=0))
         learner.collect()
         return learner.rollout.actions, learner.rollout.seen["obs"], learner.rollout.reward

@@ -1,5 +1,6 @@
 """Checkpoints, logs and several processes."""
 
+import copy
 import csv
 import functools
 import json
@@ -37,7 +38,11 @@ RUNS = {
 
 
 def interrupt_at(steps):
-    return lambda progress: progress.steps >= steps and signal.raise_signal(signal.SIGINT)
+    def report(progress):
+        if progress.steps >= steps:
+            signal.raise_signal(signal.SIGINT)
+
+    return report
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +76,16 @@ def test_a_checkpoint_gives_the_policy_back(finished):
         load_policy(finished.run_dir, simulacrum.make("cartpole"))
     with pytest.raises(ValueError, match=r"does not fit: policy.actors"):
         load_policy(finished.run_dir, simulacrum.make(Match, backend="torch"))
+
+
+def test_state_dicts_keep_the_file_formats_keys(finished):
+    state = finished.policy.state_dict()
+    assert list(state)[:3] == ["scaler.totals", "scaler.centre", "scaler.scale"]
+    twin = copy.deepcopy(finished.policy)
+    twin.obs_normaliser.mean.zero_()
+    twin.load_state_dict(state)
+    assert_same(twin.obs_normaliser.mean, finished.policy.obs_normaliser.mean)
+    assert_same(twin.state_dict(), state)
 
 
 def test_a_new_run_never_overwrites(finished, in_tmp):
@@ -117,10 +132,11 @@ def test_bad_files(finished, tmp_path):
         "not a simulacrum checkpoint": [safetensors.torch.save({"a": torch.ones(1)})],
         "version 2; this release reads version 1": [(tmp_path / "newer").read_bytes()],
     }
-    for message, content in ((message, x) for message, listed in contents.items() for x in listed):
-        path.write_bytes(content)
-        with pytest.raises(ValueError, match=message):
-            ppo.train(Match, resume=path)
+    for message, listed in contents.items():
+        for content in listed:
+            path.write_bytes(content)
+            with pytest.raises(ValueError, match=message):
+                ppo.train(Match, resume=path)
     with pytest.raises(FileNotFoundError, match="no simulacrum checkpoint"):
         Checkpoint.read(tmp_path)
 
@@ -148,7 +164,7 @@ class Poisoned(Match):
 @pytest.mark.parametrize("kind", ["choices", "reals"])
 def test_a_diverged_run_keeps_its_last_good_checkpoint(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(loop, "_MOST_TIME_SAVING", math.inf)
+    monkeypatch.setattr(loop, "_MAX_SAVING_FRACTION", math.inf)
     with pytest.raises(loop.Diverged, match=r"diverged at step .* checkpoint of step 8,192 "):
         ppo.train(Poisoned, SHORT, run_dir=tmp_path, kind=kind, backend="torch")
     assert all(x.isfinite().all() for x in Checkpoint.read(tmp_path).tensors.values())
@@ -186,7 +202,8 @@ def test_a_killed_rank_ends_the_run_with_a_message(in_tmp):
         message = ranks[1].communicate(timeout=200)[1]
     finally:
         for rank in ranks:
-            rank.kill(), rank.communicate()
+            rank.kill()
+            rank.communicate()
     assert ranks[1].returncode == 1 and "error: rank 1 has lost another process" in message, message
     assert Checkpoint.read("run").env == "Cartpole"
 
