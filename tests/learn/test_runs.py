@@ -38,8 +38,13 @@ RUNS = {
 
 
 def interrupt_at(steps):
+    """Only once: on a busy machine, the next report's signal could come late enough to count as a second Ctrl-C."""
+    sent = False
+
     def report(progress):
-        if progress.steps >= steps:
+        nonlocal sent
+        if progress.steps >= steps and not sent:
+            sent = True
             signal.raise_signal(signal.SIGINT)
 
     return report
