@@ -42,8 +42,8 @@ def stepping(rules: str | type, sizes: Sequence[int], rounds: int = 7) -> Figure
         times["step in a graph"] = [seconds / _STEPS_IN_A_GRAPH for seconds in times["step in a graph"]]
         figures[n] = {
             name: {
-                "microseconds": timing.Spread.of(seconds).median * 1e6,
-                "steps_per_second": n / timing.Spread.of(seconds).median,
+                "microseconds": timing.Quartiles.of(seconds).median * 1e6,
+                "steps_per_second": n / timing.Quartiles.of(seconds).median,
                 "share_of_copy_speed": timing.speedup(seconds, times["copy"]).median,
             }
             for name, seconds in times.items()

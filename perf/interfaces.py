@@ -124,7 +124,7 @@ on(
 
 
 def microseconds(build: Callable[[int], Call], n: int) -> float:
-    return 1e6 * timing.Spread.of(timing.race({"it": build(n)}, CPU, rounds=3, round_seconds=0.01)["it"]).median
+    return 1e6 * timing.Quartiles.of(timing.race({"it": build(n)}, CPU, rounds=3, round_seconds=0.01)["it"]).median
 
 
 def rows(word: str = "") -> Iterator[list[str]]:

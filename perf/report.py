@@ -67,7 +67,7 @@ def table(head: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
 
 
 def seconds(call: timing.Call) -> float:
-    return timing.Spread.of(timing.race({"it": call}, CPU, rounds=5)["it"]).median
+    return timing.Quartiles.of(timing.race({"it": call}, CPU, rounds=5)["it"]).median
 
 
 @functools.cache
@@ -118,7 +118,10 @@ def game_rows() -> Iterable[list[str]]:
         times = timing.race(
             {"simd": timing.stepper(env), "torch": stepper(rules, n, CPU, backend="torch")}, CPU, rounds=5
         )
-        speed, ratio = n / timing.Spread.of(times["simd"]).median, timing.speedup(times["simd"], times["torch"]).median
+        speed, ratio = (
+            n / timing.Quartiles.of(times["simd"]).median,
+            timing.speedup(times["simd"], times["torch"]).median,
+        )
         yield [getattr(rules, "__name__", rules), f"{n:,}", rate(speed), f"{ratio:.0f}", f"{env.bytes_per_step:,}"]
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pytest_benchmark.fixture import BenchmarkFixture
 
     from simulacrum.runtime.env import Env
-    from simulacrum.tools.timing import Call, Spread
+    from simulacrum.tools.timing import Call, Quartiles
 
 _ROUNDS = 15
 _ROUND_SECONDS = 0.04
@@ -36,7 +36,7 @@ def _is_gate(item: pytest.Item) -> bool:
 
 
 @pytest.fixture
-def gate(request: pytest.FixtureRequest, benchmark: "BenchmarkFixture") -> Callable[..., "Spread"]:
+def gate(request: pytest.FixtureRequest, benchmark: "BenchmarkFixture") -> Callable[..., "Quartiles"]:
     """`gate(ours, baseline, at_least=2)` fails unless ours is that many times as fast.
 
     Each is an env, which is reset and stepped with random actions, or any call. They are timed in turns, and the
@@ -53,14 +53,14 @@ def gate(request: pytest.FixtureRequest, benchmark: "BenchmarkFixture") -> Calla
 
     def compare(
         ours: "Env | Call", baseline: "Env | Call", *, at_least: float, device: "str | torch.device" = "cpu"
-    ) -> "Spread":
+    ) -> "Quartiles":
         envs = [side for side in (ours, baseline) if isinstance(side, Env)]
         place = envs[0].device if envs else torch.device(device)
         our_call = timing.stepper(ours) if isinstance(ours, Env) else ours
         baseline_call = timing.stepper(baseline) if isinstance(baseline, Env) else baseline
         times = timing.race({"ours": our_call, "baseline": baseline_call}, place, _ROUNDS, _ROUND_SECONDS)
         ratio = timing.speedup(times["ours"], times["baseline"])
-        seconds = [timing.Spread.of(side).median for side in times.values()]
+        seconds = [timing.Quartiles.of(side).median for side in times.values()]
 
         # pytest-benchmark stores the time of one call, for its table and --benchmark-compare.
         calls_per_round = max(1, round(_ROUND_SECONDS / seconds[0]))

@@ -86,17 +86,12 @@ class LaneKernel:
         self._optional = {parameter.name for parameter in tensors if NoneType in get_args(parameter.annotation)}
         self._builds: dict[Hashable, Build] = {}
 
-    def __call__(self, n: int, /, *positional: Any, **arguments: Any) -> None:
-        if positional:
-            self.prepare(*positional, **arguments).run(n, *[x for x in positional if x is not None])
-            return
+    def __call__(self, n: int, /, **arguments: Any) -> None:
         build, tensors = self._build_for(self._tensor_names, arguments)
         build.run(n, *tensors)
 
-    def bind(self, n: int, /, *positional: Any, **arguments: Any) -> Callable[[], object]:
+    def bind(self, n: int, /, **arguments: Any) -> Callable[[], object]:
         """A call on these very tensors, which costs little more than the kernel itself."""
-        if positional:
-            return self.prepare(*positional, **arguments).bind(n, *[x for x in positional if x is not None])
         build, tensors = self._build_for(self._tensor_names, arguments)
         return build.bind(n, *tensors)
 
@@ -110,21 +105,6 @@ class LaneKernel:
         fixed_tensors = _flattened(arguments.get(name) for name in fixed)
         build, _ = self._build_for([*fixed, *varying], arguments)
         return build.given(*fixed_tensors)
-
-    def prepare(self, *arguments: Any, **constants: Any) -> Build:
-        layouts = tuple([None if x is None else (x.dtype, x.stride()) for x in arguments])
-        key = _torch_forced, arguments[0].is_cpu, layouts, *constants.items()
-        if key not in self._builds:
-            own = {name: value for name, value in constants.items() if name != "block"}
-
-            def emit(k: Lanes) -> None:
-                self.function(k, *[x and Array(k, f"tensor{at}", *x) for at, x in enumerate(layouts)], **own)
-
-            names = [f"tensor{at}" for at, layout in enumerate(layouts) if layout]
-            self._builds[key] = self._build(
-                arguments[0].device, Specialised(emit, names, constants.get("block", self.block))
-            )
-        return self._builds[key]
 
     def _build_for(self, order: list[str], arguments: dict[str, Any]) -> tuple[Build, list[Tensor]]:
         """A build that takes its tensors in this order, and those tensors. It removes them from `arguments`."""

@@ -190,7 +190,7 @@ def sample_logits(
     """Draws from the softmax. A row whose legal logits have a NaN, a +inf or only -inf gets -1 and two NaNs."""
     is_legal = None if mask is None else lambda j: mask[k.row, j]
     softmax = Softmax(k, width, lambda j: logits[k.row, j], is_legal)
-    actions[k.row], drawn_log_prob = softmax.draw(k.hash(seeds[k.row]))
+    actions[k.row], drawn_log_prob = softmax.sample(k.hash(seeds[k.row]))
     any_legal = k.variable(mask is None)
     if mask:
         for j in k.range(width):

@@ -76,7 +76,7 @@ class Softmax:
         shifted = self.k.where(possible, shifted, 0.0)
         return shifted, self.k.where(possible, exact.exp(shifted), 0.0)
 
-    def draw(self, bits: Lane | None) -> tuple[Lane, Lane]:
+    def sample(self, bits: Lane | None) -> tuple[Lane, Lane]:
         """An action and its log-probability, or -1 and 0 if it is not usable. With no random bits it is the argmax."""
         k = self.k
         # The argmax is the first action with the largest logit. A sample inverts the cumulative distribution.
@@ -151,14 +151,14 @@ def _softmaxes(
 
 def _argmax_legal(k: Lanes, size: int, values: Array, legal_mask: Array | None) -> Lane:
     legal = _reader(legal_mask, k.row) if legal_mask else None
-    action, _ = Softmax(k, size, _reader(values, k.row), legal).draw(None)
+    action, _ = Softmax(k, size, _reader(values, k.row), legal).sample(None)
     return action
 
 
 def _uniform_legal(k: Lanes, size: int, legal_mask: Array | None, bits: Lane) -> Lane:
     """It uses the top 24 of the bits, which leaves the low ones for another draw."""
     legal = _reader(legal_mask, k.row) if legal_mask else None
-    action, _ = Softmax(k, size, lambda j: k.lift(0.0), legal).draw(bits)
+    action, _ = Softmax(k, size, lambda j: k.lift(0.0), legal).sample(bits)
     return action
 
 
@@ -209,7 +209,7 @@ def sample_actions(
     choice = None
     if discrete_actions:
         for index, _, softmax in _softmaxes(k, action_head, head, legal_mask, k.row):
-            choice, choice_log_prob = softmax.draw(None if greedy else noise_bits(index, 0))
+            choice, choice_log_prob = softmax.sample(None if greedy else noise_bits(index, 0))
             discrete_actions[k.row, index] = choice + action_start[index]
             total_log_prob.value += choice_log_prob
     if continuous_actions:

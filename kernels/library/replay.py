@@ -156,7 +156,7 @@ SUM, MIN, MAX = range(3)
 
 
 @kernel(lanes=4)
-def newcomers(k: Lanes, counters: Array, masses: Array, root: Array, *, capacity: int) -> None:
+def set_new_masses(k: Lanes, counters: Array, masses: Array, root: Array, *, capacity: int) -> None:
     """Gives the transitions of the latest add the largest mass there is, or 1 in an empty buffer."""
     masses[(counters[BEGIN] + k.row) % capacity] = k.where(root[0, MAX] > 0.0, root[0, MAX], 1.0)
 
@@ -168,7 +168,7 @@ def set_masses(k: Lanes, slots: Array, errors: Array, masses: Array, *, alpha: f
 
 
 @kernel(lanes=1, serial=True)
-def sum_up(
+def update_tree_level(
     k: Lanes,
     level: Array,
     below: Array,
@@ -205,7 +205,7 @@ def sum_up(
 
 
 @kernel(lanes=4)
-def descend(
+def sample_by_priority(
     k: Lanes, counters: Array, beta: Array, slots: Array, weights: Array, masses: Array, levels: Sequence[Array]
 ) -> None:
     """Draws slots in proportion to their masses, with their importance weights. `levels` ends with the root."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from simulacrum.fuser.ir.intervals import contains
-from simulacrum.fuser.ir.nodes import Cell, Interval, guard_elements
+from simulacrum.fuser.ir.nodes import WHOLE_FIELD, Cell, Interval, guard_elements
 from simulacrum.fuser.passes.layout import INTEGERS, BitField, MemoryArray, StateLayout
 from simulacrum.kernels.library import snapshots
 from simulacrum.rules.game import Game
@@ -127,7 +127,7 @@ class Memory:
     def _cells_of(self, name: str) -> list[Cell]:
         """A large field counts as one cell, since all its elements have the same limits. A shared tunable has none."""
         if name in self.layout.arrays:
-            return [Cell(name, -1)]
+            return [Cell(name, WHOLE_FIELD)]
         size = self.game.fields[name].size if name in self.game.fields else 0
         return [Cell(name, at) for at in range(size)]
 

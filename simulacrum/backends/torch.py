@@ -100,7 +100,7 @@ class TorchBackend(Backend):
         log.note_bad_actions(bad_values, actions)
         bad = bad_values.any(1)
         before = self.read(list(self.game.fields))
-        self._play(torch.where(by_row(bad, actions), spec.harmless(self.n, legal), actions), results)
+        self._play(torch.where(by_row(bad, actions), spec.valid_actions(self.n, legal), actions), results)
         for name, old in before.items():
             torch.where(by_row(bad, old), old, self.buffers[name], out=self.buffers[name])
         for result in results:

@@ -85,7 +85,7 @@ def bench(
             build_seconds[name] = time.perf_counter() - started
             steppers[name] = timing.stepper(made)
         for name, times in timing.race(steppers, place, round_seconds=0.1).items():
-            speed = timing.Spread.of([n / seconds for seconds in times])
+            speed = timing.Quartiles.of([n / seconds for seconds in times])
             results.append(
                 {
                     "backend": name,

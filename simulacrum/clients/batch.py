@@ -270,7 +270,7 @@ class Batch:
         mask = self._view[self._positions.legal_mask][rows]
         if not self._neutral_action.ndim:  # Ten times quicker than the general way.
             return mask.argmax(1) + self._lowest_action
-        return self.env.interface.actions.harmless(len(rows), torch.from_numpy(mask)).numpy()
+        return self.env.interface.actions.valid_actions(len(rows), torch.from_numpy(mask)).numpy()
 
     def _find_forfeits(self, mask: np.ndarray) -> _Forfeits | None:
         legal = mask.take(self._mask_offsets + self.host.actions, mode="clip")

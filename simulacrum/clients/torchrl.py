@@ -143,7 +143,9 @@ class TorchRLEnv(EnvBase):
         held = ~stepped
         unshown_before = self._unshown_rows()
         actions = self._actions_in(tensordict)
-        valid_actions = core.interface.actions.to(self.device).harmless(len(held), core.situation().get("legal_mask"))
+        valid_actions = core.interface.actions.to(self.device).valid_actions(
+            len(held), core.situation().get("legal_mask")
+        )
         saved = core.snapshot(held)
         after, _, done = self._play(torch.where(by_row(held, actions), valid_actions, actions))
         obs, info = core.restore(saved, held)

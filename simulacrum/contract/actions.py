@@ -74,8 +74,8 @@ class ActionSpec:
     def to(self, device: torch.device) -> "ActionSpec":
         return ActionSpec(self.space, self.low.to(device), self.high.to(device), self.names, self.sizes)
 
-    def harmless(self, n: int, legal: Tensor | None) -> Tensor:
-        """Good actions for `n` rows: the lowest legal ones, if there is a mask."""
+    def valid_actions(self, n: int, legal: Tensor | None) -> Tensor:
+        """Some valid actions for `n` rows: the lowest legal ones, if there is a mask."""
         return self.neutral.expand(n, *self.shape) if legal is None else self._highest_scoring(legal.to(torch.uint8))
 
     def legal_in(self, mask: Tensor, actions: Tensor) -> Tensor:

@@ -158,11 +158,6 @@ class Interface:
                     f"{self.name}.player_to_move() gave {int(seat)}, but its seats are 0 to {self.seats - 1}"
                 )
 
-    def places_of(self, part: int, outputs: int) -> list[int]:
-        """Where a part of the view goes among so many outputs: in a step, the observation is also the final one."""
-        stepping = outputs > len(self.view) and part < len(self.observation)
-        return [part, outputs - len(self.observation) + part] if stepping else [part]
-
     def mask_in(self, view: Sequence[_Item]) -> _Item | None:
         at = self.positions.legal_mask
         return None if at is None else view[at]

@@ -255,7 +255,7 @@ class _Inference:
             self.info["legal_mask"] = torch.empty((n, task.agents * task.num_logits), dtype=torch.bool, device=device)
         if task.is_mixed:
             self.info["env_id"] = torch.empty(n, dtype=torch.int64, device=device)
-        self.actions = task.actions.harmless(n, None).to(device).contiguous()[None].clone()
+        self.actions = task.actions.valid_actions(n, None).to(device).contiguous()[None].clone()
 
         actors = [Actor(policy, group, self.actions, policy._seed) for group in range(len(policy.seat_groups))]
         fixed_obs = self.obs.get(None, self.obs)

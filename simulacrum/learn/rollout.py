@@ -35,7 +35,7 @@ class Rollout:
         results |= {name: example.info[name] for name in ("final_obs", *interface.extras) if name in _USED_INFO}
         self.seen: dict[str, Any] = map_tensors(seen, partial(_zeros_over_time, horizon + 1))
         self.results: dict[str, Any] = map_tensors(results, partial(_zeros_over_time, horizon))
-        self.actions = _zeros_over_time(horizon, interface.actions.harmless(env.num_envs, None).to(env.device))
+        self.actions = _zeros_over_time(horizon, interface.actions.valid_actions(env.num_envs, None).to(env.device))
         self.reward: Tensor = self.results["reward"]
         self.terminated: Tensor = self.results["terminated"]
         self.truncated: Tensor = self.results["truncated"]

@@ -77,7 +77,7 @@ class Priorities:
     def draw(self, n: int, beta: float, slots: Tensor, weights: Tensor) -> None:
         """Fills int64[n] `slots` and float32[n] `weights`, both contiguous."""
         self._set_beta(0, beta)
-        self._descend(n, slots, weights)
+        self._sample_by_priority(n, slots, weights)
 
     def rebuild(self) -> None:
         """Recomputes every node from the masses."""
@@ -85,8 +85,8 @@ class Priorities:
             call()
 
     @functools.cached_property
-    def _descend(self) -> Callable[..., object]:
-        return replay.descend.partial(
+    def _sample_by_priority(self) -> Callable[..., object]:
+        return replay.sample_by_priority.partial(
             ("slots", "weights"),
             counters=self._counters,
             beta=self._beta,
@@ -107,7 +107,7 @@ class Priorities:
         return self.masses[slots].long()
 
     def _prepare_add(self, n: int) -> list[_Call]:
-        set_masses = replay.newcomers.bind(
+        set_masses = replay.set_new_masses.bind(
             n, counters=self._counters, masses=self.masses, root=self.levels[-1], capacity=self._capacity
         )
         # A run of slots may start inside one node, and end inside another on each side of the ring's wrap-around.
@@ -128,11 +128,11 @@ class Priorities:
         for height, (count, nodes, level) in enumerate(zip(counts, self._node_counts, self.levels, strict=True), 1):
             if count >= nodes:
                 # For a whole level it only matters whether the children are masses, so the higher ones share a build.
-                call = replay.sum_up.bind(nodes, level=level, below=below, height=min(height, 2))
+                call = replay.update_tree_level.bind(nodes, level=level, below=below, height=min(height, 2))
             elif slots is not None:
-                call = replay.sum_up.bind(count, level=level, below=below, slots=slots, height=height)
+                call = replay.update_tree_level.bind(count, level=level, below=below, slots=slots, height=height)
             else:
-                call = replay.sum_up.bind(
+                call = replay.update_tree_level.bind(
                     count,
                     level=level,
                     below=below,

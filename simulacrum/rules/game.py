@@ -91,7 +91,7 @@ class Game(Interface):
         self.observation = {key: TensorSpec.of_rows(part) for key, part in runner.observe().items()}
         situation = runner.situation()
         self.situation = {name: TensorSpec.of_rows(tensor) for name, tensor in situation.items()}
-        transition = runner.play(self.actions.harmless(n, situation.get("legal_mask")))
+        transition = runner.play(self.actions.valid_actions(n, situation.get("legal_mask")))
         if "player" in situation and transition.reward.dim() != 2:
             raise ValueError(f"{self.name} has a player to move, so its reward must be [N, seats]")
         clash = situation.keys() & transition.extras.keys()

@@ -101,7 +101,7 @@ class _Contender:
         """The speedup over `other`, and the steps per second."""
         times = timing.race({"ours": self.call, "theirs": other.call}, self.env.device, rounds=9, round_seconds=0.015)
         speedup = 1.0 if other is self else timing.speedup(times["ours"], times["theirs"]).median
-        steps_per_second = self.steps * self.env.num_envs / timing.Spread.of(times["ours"]).median
+        steps_per_second = self.steps * self.env.num_envs / timing.Quartiles.of(times["ours"]).median
         return speedup, steps_per_second
 
     def trial(self, baseline: "_Contender") -> Trial:

@@ -24,7 +24,7 @@ _SETTLING_SECONDS = 1.0
 _ACTION_BATCHES = 13
 
 
-class Spread(NamedTuple):
+class Quartiles(NamedTuple):
     """A median, with the lower and the upper quartile."""
 
     median: float
@@ -32,7 +32,7 @@ class Spread(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, samples: Sequence[float]) -> "Spread":
+    def of(cls, samples: Sequence[float]) -> "Quartiles":
         if len(samples) == 1:
             return cls(samples[0], samples[0], samples[0])
         low, median, high = statistics.quantiles(samples, method="inclusive")
@@ -90,9 +90,9 @@ def race(
     return times
 
 
-def speedup(times: Sequence[float], baseline: Sequence[float]) -> Spread:
+def speedup(times: Sequence[float], baseline: Sequence[float]) -> Quartiles:
     """How many times as fast as the baseline, compared round by round."""
-    return Spread.of([theirs / ours for ours, theirs in zip(times, baseline, strict=True)])
+    return Quartiles.of([theirs / ours for ours, theirs in zip(times, baseline, strict=True)])
 
 
 def random_actions(env: Env) -> list[torch.Tensor]:
