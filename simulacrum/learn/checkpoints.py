@@ -92,7 +92,7 @@ class Checkpoint:
                 raise ValueError(f"the run has {name} = {getattr(self.config, name)}, and cannot resume with {value}")
         if given.steps is not None and given.steps < min(self.steps, self.config.steps):
             raise ValueError(f"the run has already made {self.steps:,} steps, so it cannot end at {given.steps:,}")
-        return given.filled(self.settings)
+        return self.config.replace(**given.given())
 
     @contextmanager
     def explaining_saved_options(self) -> Iterator[None]:

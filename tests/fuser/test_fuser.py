@@ -202,6 +202,17 @@ def test_builds_for_avx512_without_fusing_floats(rules):
     assert "zmm" in assembly and "vfmadd" not in assembly and "vrcp" not in assembly
 
 
+def test_rows_outside_a_mask_raise_nothing_after_a_change_of_dtype():
+    """Our `sin` reads a float's bits. The rows that were not picked would divide by zero."""
+
+    def step(self, actions):
+        picked, result = actions > 0, torch.zeros_like(actions)
+        result[picked] = 100 // (9 * actions.float()[picked].sin()).long()
+        return result
+
+    assert_matches_torch(game(step), "simd", n=19, steps=4)
+
+
 def test_ranges_are_inferred():
     def step(self, actions):
         moved = self.x + actions - 1

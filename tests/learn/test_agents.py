@@ -6,6 +6,7 @@ import simulacrum
 from simulacrum.kernels.library import policy
 from simulacrum.learn import dqn, ppo
 from simulacrum.learn.agents import RandomAgent
+from simulacrum.learn.checkpoints import Checkpoint
 from simulacrum.learn.config import DQNConfig, PPOConfig
 
 from ..helpers import assert_same, make
@@ -174,3 +175,10 @@ def test_no_idle_step_reaches_replay_or_the_statistics():
 def test_the_default_capacity_grows_with_a_vast_batch():
     capacities = [DQNConfig(**given).filled({}).capacity for given in ({}, {"num_envs": 10**6}, {"capacity": 9})]
     assert capacities == [500_000, 8 * 10**6, 9]
+
+
+def test_a_resumed_run_keeps_a_small_capacity(tmp_path):
+    config = DQNConfig(steps=64, num_envs=16, capacity=64, warmup=16, episodes=16, hidden=8)
+    dqn.train("cartpole", config, run_dir=tmp_path, max_steps=3)
+    dqn.train("cartpole", DQNConfig(steps=128), resume=tmp_path)
+    assert Checkpoint.read(tmp_path).config.capacity == 64

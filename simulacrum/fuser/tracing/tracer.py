@@ -112,7 +112,9 @@ class Tracer(DispatchMode):
             return made.zero_() if "empty" in name else made
         if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
             if func is torch.ops.aten.view.dtype and shadows.is_traced(args[0]) and args[1] != args[0].dtype:
-                return shadows.tensor(aten.reinterpret(call, *args), args[1])
+                result = shadows.tensor(aten.reinterpret(call, *args), args[1])
+                shadows.of(result).selection = shadows.selection(args[0])
+                return result
             return self._watch_rows(func(*args, **kwargs))
 
         for tensor in inputs:
