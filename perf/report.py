@@ -238,8 +238,10 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "games": lambda: table(("Game", "Instances", "Steps/s", "Times its torch rules", "Bytes a step"), game_rows()),
     "start-up": start_up,
     "training": learning,
-    "features": lambda: table(("Microseconds a call", *(f"{n:,}" for n in interfaces.SIZES)), interfaces.rows()),
-    "commands": lambda: table(("Command", *(f"{n:,}" for n in commands.SIZES)), commands.rows()),
+    "features": lambda: table(
+        ("Microseconds a call, by `num_envs`", *(f"{n:,}" for n in interfaces.SIZES)), interfaces.rows()
+    ),
+    "commands": lambda: table(("Command, by `--num-envs`", *(f"{n:,}" for n in commands.SIZES)), commands.rows()),
 }
 
 

@@ -1,6 +1,7 @@
 """Reinforcement-learning environments as fused, bit-exact kernels.
 
 Start at `make`, in `runtime/factory.py`. docs/architecture.md follows one step from there through the other folders.
+To make another torch operation fuse, start at `fuser/tracing/__init__.py`; to change training, at `learn/__init__.py`.
 """
 
 from importlib import import_module

@@ -1,6 +1,7 @@
 """The learners' settings. They are also the options of `simulacrum train`, so this module must not import torch.
 
 A new setting needs an entry in `SETTINGS`, a field in the algorithm's config, and a default in its filled config.
+`actor_critic.py` passes PPO's settings to its loss kernels, and `dqn.py` DQN's.
 """
 
 import dataclasses
@@ -38,7 +39,7 @@ SETTINGS = {
     "scale_observations": Setting(bool, "Normalise observations by their running mean and standard deviation."),
     "indicators": Setting(
         int,
-        "Add one-hot inputs for each observation entry whose bounds are integers at most this far apart (0 is off).",
+        "Also one-hot encode each observation entry whose space has integer bounds with high - low <= this (0 is off).",
         0,
         256,
     ),

@@ -24,6 +24,22 @@ class _Shape(NamedTuple):
     colour: str
 
 
+def _point(given: Point, what: str) -> Point:
+    """Checked when it is given. Drawing comes later, where an error could not name the call at fault."""
+    try:
+        x, y = given
+        return float(x), float(y)
+    except (TypeError, ValueError):
+        raise TypeError(f"in paint, {what} must be a point (x, y), got {given!r}") from None
+
+
+def _number(given: float, what: str) -> float:
+    try:
+        return float(given)
+    except (TypeError, ValueError):
+        raise TypeError(f"in paint, {what} must be a number, got {given!r}") from None
+
+
 class Canvas:
     """What the rules' `paint` hook draws on, and what `Env.picture` returns.
 
@@ -48,32 +64,39 @@ class Canvas:
 
     def window(self, left: float, bottom: float, right: float, top: float) -> None:
         """Set the part of the plane that the picture shows. At first it is the unit square."""
+        left, bottom, right, top = (_number(edge, "each edge of the window") for edge in (left, bottom, right, top))
+        if left == right or bottom == top:
+            raise ValueError(f"in paint, window(left, bottom, right, top) has no area: {(left, bottom, right, top)}")
         self._window = (left, bottom, right, top)
 
     def box(self, corner: Point, opposite: Point, colour: str) -> None:
         """A filled rectangle, given two opposite corners."""
-        (left, bottom), (right, top) = corner, opposite
+        left, bottom = _point(corner, "a box's corner")
+        right, top = _point(opposite, "a box's opposite corner")
         self.polygon([(left, bottom), (right, bottom), (right, top), (left, top)], colour)
 
     def polygon(self, corners: list[Point], colour: str) -> None:
         """A filled polygon."""
+        corners = [_point(corner, "each corner of a polygon") for corner in corners]
         self._shapes.append(_Shape("polygon", corners, 0, colour))
 
     def disc(self, centre: Point, radius: float, colour: str) -> None:
         """A filled circle."""
-        self._shapes.append(_Shape("disc", [centre], radius, colour))
+        centre = _point(centre, "a disc's centre")
+        self._shapes.append(_Shape("disc", [centre], _number(radius, "a disc's radius"), colour))
 
     def line(self, points: list[Point], width: float, colour: str) -> None:
         """Straight segments through the points."""
-        self._shapes.append(_Shape("line", points, width, colour))
+        points = [_point(point, "each point of a line") for point in points]
+        self._shapes.append(_Shape("line", points, _number(width, "a line's width"), colour))
 
     def label(self, centre: Point, text: str, colour: str = INK) -> None:
         """A short text, centred on a point."""
-        self._labels.append((centre, text, colour))
+        self._labels.append((_point(centre, "a label's centre"), str(text), colour))
 
     def caption(self, text: str) -> None:
         """A line under the picture."""
-        self.captions.append(text)
+        self.captions.append(str(text))
 
     def photo(self, pixels: np.ndarray) -> None:
         """uint8 [height, width] or [height, width, 3], as the whole background."""

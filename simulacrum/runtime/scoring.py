@@ -72,6 +72,9 @@ class Score(NamedTuple):
         seats_beaten = (self.returns < self.returns[:, seat, None]).sum(1)
         return Estimate.of(seats_beaten == self.returns.shape[1] - 1)
 
+    def __str__(self) -> str:
+        return f"mean return {self.team} over {len(self.returns):,} episodes of mean length {self.length}"
+
 
 def seeded_rng_states(seed: int, purpose: int, rows: Tensor) -> Tensor:
     """An int64 generator state for each of these global row numbers, independent of other purposes' and the env's."""
@@ -143,6 +146,8 @@ def score(env: Env, players: Player | Sequence[Player], episodes: int | None = N
         >>> result = simulacrum.score(env, "uniform", episodes=8)
         >>> result.returns.shape, result.team.mean
         (torch.Size([8, 1]), 3.0)
+        >>> print(result)
+        mean return 3.0 +- 0.0 over 8 episodes of mean length 3.0 +- 0.0
     """
     wanted = env.num_envs if episodes is None else whole_number(episodes, "episodes", 1)
     lineup = Lineup(env, players, seed)

@@ -58,8 +58,8 @@ class ReferenceChecker:
         self.reference = reference(**game.params)
         self.max_steps = max_steps or self.reference.max_steps or game.max_steps
         self.fields = list(self.reference.to_json(self.reference.reset(0, 0)))
-        # Whether the rules' state has all of its fields, so that it can start from an injected state.
-        self.takes_states = set(self.fields) <= game.fields.keys()
+        self.fields_not_in_rules = [name for name in self.fields if name not in game.fields]
+        self.takes_states = not self.fields_not_in_rules  # Whether it can start from an injected state.
 
     def play(self, scenario: Scenario, row: int) -> None:
         """Raise `Mismatch` at the first value of this row that the reference gives otherwise."""
@@ -71,7 +71,10 @@ class ReferenceChecker:
                     continue
                 raise scenario.mismatch("reference", f"the reference gives {name}, and the rules do not", step, row)
             if difference := _difference(name, got[row], value):
-                raise scenario.mismatch("reference", "the rules differ from the reference", step, row, difference)
+                what = "the rules differ from the reference"
+                if _differs_only_in_precision(got[row], value):
+                    what += ", which has float64 where they have float32. In the reference, use np.float32"
+                raise scenario.mismatch("reference", what, step, row, difference)
 
     def _values(self, scenario: Scenario, row: int) -> Iterator[tuple[int, str, object]]:
         """(step, name, value) for all that the reference holds and returns when it plays this row's actions."""
@@ -119,6 +122,14 @@ def _flattened(step: int, values: Mapping[str, object], prefix: str = "") -> Ite
             yield from _flattened(step, value, f"{prefix}{name}.")
         elif value is not None:
             yield step, f"{prefix}{name}", value
+
+
+def _differs_only_in_precision(got: torch.Tensor, value: object) -> bool:
+    theirs = np.asarray(value)
+    if got.dtype != torch.float32 or theirs.dtype != np.float64:
+        return False
+    with np.errstate(over="ignore"):
+        return np.array_equal(got.numpy(), theirs.astype(np.float32))
 
 
 def _difference(name: str, got: torch.Tensor, value: object) -> Difference | None:

@@ -161,7 +161,7 @@ class _Validation:
             self.fusion = Fusion(self.game)
         except FusionError as error:
             self.refusal = error
-            self.report.notes.append(f"no kernel and no injected states, since the rules do not fuse: {error}")
+            self.report.notes.append(f"no kernel or injected state was checked, as the rules do not fuse: {error}")
 
         self.devices = [CPU]
         if torch.cuda.is_available():
@@ -243,7 +243,8 @@ class _Validation:
 
     def check_invariants(self) -> str:
         """They were checked while recording."""
-        return f"{len(self.game.rules.invariants())} held before and after every reset"
+        declared = len(self.game.rules.invariants())
+        return f"{declared} of {declared} held before and after every reset" if declared else "the rules declare none"
 
     def check_reference(self) -> str | None:
         if not self.checker:
@@ -251,8 +252,9 @@ class _Validation:
             return None
         compared = self._compared_scenarios()
         if not self.checker.takes_states:
+            missing = ", ".join(map(repr, self.checker.fields_not_in_rules))
             self.report.notes.append(
-                "no states were injected into the reference: its to_json has fields that the rules lack"
+                f"no states were injected into the reference: its to_json has {missing}, which state_tensors lacks"
             )
         for scenario in compared:
             for row in range(scenario.n):
@@ -279,7 +281,7 @@ class _Validation:
             self.report.notes.append(f"triton was not run: {obstacle}")
         if not self.targets:
             return None
-        return ", ".join(f"{backend} on {device}" for backend, device in self.targets) + " equal the torch rules"
+        return "the torch rules equal " + ", ".join(f"{backend} on {device}" for backend, device in self.targets)
 
     def check_independence(self) -> str:
         scenario = self.scenarios[0]
@@ -297,14 +299,14 @@ class _Validation:
         return "rows are the same alone and in any order"
 
     def check_resume(self) -> str:
+        if isinstance(self.refusal, HiddenState):  # It names the tensor, where a replay would only find a difference.
+            raise self.refusal
         scenario = self.scenarios[0]
         first = len(scenario.actions) // 2
         for backend, device in [("torch", CPU), *self.targets]:
             self._envs.pop((self.n, backend, device, False), None)
             what = f"{backend} on {device} differs after loading a saved state"
             self._replay("resume", what, scenario, backend, device, first=first, max_steps=_STEPS_AFTER_RESUMING)
-        if isinstance(self.refusal, HiddenState):
-            raise self.refusal
         return "a saved state resumes on every backend"
 
     def add_coverage(self) -> None:

@@ -141,9 +141,17 @@ def test_a_broken_invariant_is_caught(tmp_path):
         validate(write(tmp_path, "self.t <= 900", "self.t <= 9"))
 
 
-def test_hidden_state_fails_to_resume(tmp_path):
-    with pytest.raises(ValidationError, match="FAILED  resume"):
-        validate(write(tmp_path, '"x": self.x, ', ""), only=["resume"])
+def test_hidden_state_is_named(tmp_path):
+    with pytest.raises(ValidationError, match=r"FAILED  resume: .*'x'") as caught:
+        validate(write(tmp_path, '"x": self.x, ', ""), only=["reference", "resume"])
+    assert "its to_json has 'x', which state_tensors lacks" in str(caught.value)
+
+
+def test_a_python_float_reward_is_told_from_a_wrong_one(tmp_path):
+    with pytest.raises(ValidationError, match="has float64 where they have float32"):
+        validate(write(tmp_path, "self.state, -fee,", "self.state, -float(str(fee)),"), only=["reference"])
+    with pytest.raises(ValidationError, match="differ from the reference\n"):
+        validate(write(tmp_path, "self.state, -fee,", "self.state, float(fee),"), only=["reference"])
 
 
 def test_a_condition_never_seen_both_ways_is_reported(tmp_path):
