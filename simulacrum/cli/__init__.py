@@ -15,10 +15,12 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables cut long option names short at 80 columns.
 )
-app.command(epilog=train.game_defaults_help())(train.train)
-for command in (watch.watch, bench.bench, autotune.autotune, validate.validate, new.new, kernel.kernel):
-    app.command()(command)
+for command in (train.train, watch.watch, bench.bench, autotune.autotune, validate.validate, new.new, kernel.kernel):
+    summary = (command.__doc__ or "").partition("\n")[0]  # Left to itself, typer would cut it short.
+    epilog = train.game_defaults_help() if command is train.train else None
+    app.command(short_help=summary, epilog=epilog)(command)
 
 
 def main() -> None:

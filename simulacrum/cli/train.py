@@ -241,11 +241,8 @@ def _with_config_options(signature: inspect.Signature) -> inspect.Signature:
     parameters = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
     for name, setting in SETTINGS.items():
         algorithms = [algorithm for algorithm, defaults in _GENERAL_DEFAULTS.items() if name in defaults]
-        option = typer.Option(
-            help=setting.help,
-            show_default=_default_help(name, algorithms),
-            rich_help_panel=" and ".join(algorithm.upper() for algorithm in algorithms),
-        )
+        only = f"{algorithms[0].upper()} only. " if len(algorithms) == 1 else ""
+        option = typer.Option(help=only + setting.help, show_default=_default_help(name, algorithms))
         annotation = Annotated[setting.type | None, option]  # type: ignore[name-defined]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     return signature.replace(parameters=parameters)

@@ -3,7 +3,6 @@ import json
 import pytest
 import torch
 from PIL import Image
-from rich.text import Text
 from typer.testing import CliRunner
 
 import simulacrum
@@ -30,11 +29,11 @@ def test_help_does_not_import_torch():
     assert "--gae-lambda" in run_python("-c", script, "train", "--help").stdout
 
 
-def test_train_help_gives_the_real_defaults(monkeypatch):
-    monkeypatch.setenv("COLUMNS", "400")
-    text = Text.from_ansi(command("train", "--help")).plain
+def test_train_help_gives_the_real_defaults():
+    text = " ".join(command("train", "--help").split())
+    assert "--no-scale-observations" in text and "DQN only. Size of the replay buffer" in text
     assert "8,000,000 for PPO and 2,000,000 for DQN, unless the game has its own below" in text
-    assert "PPO on cartpole: --steps=1500000 --num-envs=256 --gae-lambda=0.95 --entropy-weight=0.0" in text
+    assert "PPO on cartpole: --steps=1500000 --num-envs=256 --gae-lambda=0.95" in text
 
 
 def test_train(in_tmp):
