@@ -123,6 +123,7 @@ def lane_sources(work=use_every_lane_kernel):
             sources.append(Source(name, program.function, (1, *examples), program.options))
         return result
 
+    gc.unfreeze()  # The suite freezes what it imported, which would hide those kernels here.
     for kernel in gc.get_objects():
         if type(kernel) is lanes.LaneKernel:
             kernel._builds.clear()
