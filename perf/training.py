@@ -2,6 +2,7 @@
 
 import json
 import math
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -95,16 +96,22 @@ def rows() -> Iterator[list[str]]:
 
 def seconds_to_475() -> Iterator[list[str]]:
     """The time until a round's episodes first average 475. The first round, which compiles, is timed separately."""
+    for name in ("simulacrum", "JAX"):
+        with multiprocessing.get_context("spawn").Pool(1) as new_process, tempfile.TemporaryDirectory() as cache:
+            yield new_process.apply(_seconds_to_475, (name, cache))
+
+
+def _seconds_to_475(name: str, empty_cache: str) -> list[str]:
+    os.environ["XDG_CACHE_HOME"] = empty_cache
     torch.set_num_threads(2)
-    for name, build in (("simulacrum", lambda config: our_round(config, CPU)), ("JAX", jax_round)):
-        first_round_seconds = []
-        times = []
-        for seed in range(3):
-            config = PPOConfig(seed=seed).filled(defaults_for("ppo", "cartpole", {}))
-            started = time.perf_counter()
-            play = build(config)
-            play()
-            first_round_seconds.append(time.perf_counter() - started)
-            reached = any(play() >= 475 for _ in range(config.steps // (config.num_envs * config.horizon)))
-            times.append(f"{time.perf_counter() - started - first_round_seconds[-1]:.2f}" if reached else "never")
-        yield [name, ", ".join(times), f"{first_round_seconds[0]:.1f}"]
+    first_round_seconds = []
+    times = []
+    for seed in range(3):
+        config = PPOConfig(seed=seed).filled(defaults_for("ppo", "cartpole", {}))
+        started = time.perf_counter()
+        play = jax_round(config) if name == "JAX" else our_round(config, CPU)
+        play()
+        first_round_seconds.append(time.perf_counter() - started)
+        reached = any(play() >= 475 for _ in range(config.steps // (config.num_envs * config.horizon)))
+        times.append(f"{time.perf_counter() - started - first_round_seconds[-1]:.2f}" if reached else "never")
+    return [name, ", ".join(times), f"{first_round_seconds[0]:.1f}"]

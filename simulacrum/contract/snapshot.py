@@ -37,9 +37,10 @@ def row_numbers(rows: RowSelection, n: int, device: torch.device, distinct: bool
         return torch.arange(n, device=device)[rows or slice(None)]
     try:
         given = as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows)
-        given = torch.atleast_1d(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"rows must be row numbers or a bool mask, got {rows!r}") from error
+    if given.dim() == 0:
+        given = given[None]
     if given.dtype == torch.bool:
         if given.shape != (n,):
             raise ValueError(f"a mask of rows must have shape [{n}], got {list(given.shape)}")

@@ -19,7 +19,9 @@ class Difference(NamedTuple):
 
 def as_tensor(value: object, dtype: torch.dtype | None = None) -> Tensor:
     """A tensor stays on its device, and anything else goes to the CPU, whatever torch's default device is."""
-    return torch.as_tensor(value, dtype=dtype, device=value.device if isinstance(value, Tensor) else "cpu")
+    if isinstance(value, Tensor):
+        return value if dtype is None else value.to(dtype)
+    return torch.as_tensor(value, dtype=dtype, device="cpu")
 
 
 def leaves(value: object, name: str = "") -> dict[str, Tensor]:
