@@ -27,29 +27,24 @@ marks = _Marks()
 
 def hides_comparisons(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Comparisons made during a call of `function` are not conditions of the game."""
-
-    @functools.wraps(function)
-    def marked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        before = marks.hides_comparisons
-        marks.hides_comparisons = True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            marks.hides_comparisons = before
-
-    return marked
+    return _with_mark("hides_comparisons", function)
 
 
 def may_read_shapes(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """`function` may ask for the shape of a tensor that a mask picked. It must not call the rules."""
+    return _with_mark("may_read_shapes", function)
+
+
+def _with_mark(name: str, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """`function`, with that attribute of `marks` set while it runs."""
 
     @functools.wraps(function)
     def marked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        before = marks.may_read_shapes
-        marks.may_read_shapes = True
+        before = getattr(marks, name)
+        setattr(marks, name, True)
         try:
             return function(*args, **kwargs)
         finally:
-            marks.may_read_shapes = before
+            setattr(marks, name, before)
 
     return marked

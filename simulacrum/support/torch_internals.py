@@ -1,4 +1,4 @@
-"""Every private name that we use from torch. `tests/test_private_interfaces.py` fails if one changes."""
+"""Every private name that we use from torch. `tests/support/test_private_interfaces.py` fails if one changes."""
 
 from contextlib import AbstractContextManager
 

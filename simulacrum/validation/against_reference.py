@@ -58,8 +58,8 @@ class ReferenceChecker:
         self.reference = reference(**game.params)
         self.max_steps = max_steps or self.reference.max_steps or game.max_steps
         self.fields = list(self.reference.to_json(self.reference.reset(0, 0)))
+        # With any of these, it cannot start from an injected state.
         self.fields_not_in_rules = [name for name in self.fields if name not in game.fields]
-        self.takes_states = not self.fields_not_in_rules  # Whether it can start from an injected state.
 
     def play(self, scenario: Scenario, row: int) -> None:
         """Raise `Mismatch` at the first value of this row that the reference gives otherwise."""

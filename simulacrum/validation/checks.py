@@ -251,7 +251,7 @@ class _Validation:
             self.report.notes.append("no reference was found, so nothing shows that the rules follow their spec")
             return None
         compared = self._compared_scenarios()
-        if not self.checker.takes_states:
+        if self.checker.fields_not_in_rules:
             missing = ", ".join(map(repr, self.checker.fields_not_in_rules))
             self.report.notes.append(
                 f"no states were injected into the reference: its to_json has {missing}, which state_tensors lacks"
@@ -317,7 +317,7 @@ class _Validation:
 
     def _compared_scenarios(self) -> list[Scenario]:
         """All of them, less the injected states if there is a reference that cannot start from those."""
-        if self.checker is None or self.checker.takes_states:
+        if self.checker is None or not self.checker.fields_not_in_rules:
             return self.scenarios
         return [scenario for scenario in self.scenarios if scenario.seeds is not None]
 

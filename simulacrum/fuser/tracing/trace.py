@@ -120,16 +120,6 @@ def _check_writes(game: Game, routines: dict[str, Routine]) -> None:
             raise refusal("the rules may not change self.seeds or self.episodes", line)
 
 
-_VARIES = (
-    "this computes something else each time it is called, from Python state or Python's random numbers. "
-    "Keep what changes in state_tensors(), and draw with simulacrum.rng"
-)
-_SIZE_DEPENDENT = (
-    "this computes something else each time the rules are built: it depends on the batch size, or on a table "
-    "drawn without a seed. Do not use self.n as a value, and build random tables from a seeded generator"
-)
-
-
 def _check_constants_by_row(game: Game, one: Probe, other: Probe) -> None:
     """A constant with an entry for each row can be uniform in a tiny batch and not in the real one."""
     constants = one.constants()
