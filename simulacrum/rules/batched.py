@@ -55,6 +55,7 @@ class BatchedEnv(ABC):
             the other keywords on to this constructor.
         debug, failures_dir: Kept as attributes. Checking is switched on by the options of `make` with these names.
         device: Where the rules must create their tensors, as `self.device`.
+        compile, emit_final_states: Classes written for Orbitope/simulacrum pass these on. They have no effect.
 
     >>> from gymnasium.spaces import Discrete
     >>> class Corridor(simulacrum.BatchedEnv):
@@ -102,10 +103,13 @@ class BatchedEnv(ABC):
         debug: bool = False,
         failures_dir: str | Path | None = None,
         device: str | torch.device = "cpu",
+        compile: bool = False,
+        emit_final_states: bool = True,
     ) -> None:
         self.n = n
         self.debug = debug
         self.failures_dir = failures_dir
+        self.emit_final_states = emit_final_states
         self.device = torch.device(device)
         self.seeds = torch.zeros(n, dtype=torch.int64, device=self.device)
         self.episodes = torch.zeros_like(self.seeds)  # The number of each row's current episode.

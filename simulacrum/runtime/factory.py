@@ -130,7 +130,7 @@ def _parameter_names(rules: type[BatchedEnv]) -> set[str]:
         parameters = list(inspect.signature(base.__init__).parameters.values())  # type: ignore[misc]
         after_self_and_n = parameters[2:]
         names |= {x.name for x in after_self_and_n if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)}
-    return names - {"debug", "device", "failures_dir"}
+    return names - {"debug", "device", "failures_dir", "compile", "emit_final_states"}
 
 
 def _check_backend(backend: str, device: torch.device) -> None:
