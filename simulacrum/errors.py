@@ -12,7 +12,11 @@ class FusionError(ValueError):
 
 
 class KernelMismatch(RuntimeError):
-    """A newly built kernel disagreed with the torch rules, so it was not used."""
+    """A kernel disagreed with the torch rules: before its first use, in an audit of the run, or under `debug`."""
+
+
+class AuditMismatch(KernelMismatch):
+    """Found before a step was played, so the env's state is whole."""
 
 
 class KernelUnavailable(RuntimeError):

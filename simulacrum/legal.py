@@ -14,7 +14,7 @@ from simulacrum.contract.outputs import check_buffer, check_disjoint
 from simulacrum.kernels.library import legal as kernels
 from simulacrum.support.arguments import whole_number
 from simulacrum.support.dynamo import uncompiled
-from simulacrum.support.torch_internals import assert_on_device
+from simulacrum.support.torch_internals import assert_on_device, bump_versions
 
 __all__ = ["first", "from_words", "pack", "pack_and_sample", "sample", "sample_logits", "to_words"]
 
@@ -272,6 +272,7 @@ def _output(out: Tensor | None, inputs: list[Tensor], shape: tuple[int, ...], dt
         return torch.empty(*shape, dtype=dtypes[0], device=device)
     _check_output("out", out, shape, dtypes, device)
     check_disjoint({"out": out}, inputs)
+    bump_versions((out,))
     return out
 
 
@@ -285,6 +286,7 @@ def _checked_outputs(
     for tensor, (name, (shape, dtypes)) in zip(out, wanted.items(), strict=True):
         _check_output(f"out {name}", tensor, shape, dtypes, device)
     check_disjoint(dict(zip(wanted, out, strict=True)), inputs)
+    bump_versions(out)
     return out
 
 

@@ -82,6 +82,17 @@ class Backend(ABC):
     def check(self) -> None:  # noqa: B027
         """Wait for the device, and raise any error that it has recorded."""
 
+    def audit_if_due(self, actions: Tensor | None = None) -> None:  # noqa: B027
+        """Raise `KernelMismatch` if a kernel has stopped matching its rules. It changes no state.
+
+        A CPU audits with the actions of the step that is about to be played. A GPU audits when it is given none, which
+        is where the host waits for it in any case.
+        """
+
+    def why_unsavable(self) -> str | None:
+        """Why `read_all` would leave out part of what the game remembers, if it would."""
+        return None
+
     def state_traffic(self) -> int:
         """Bytes of one row's state that a step must read, plus those it writes."""
         return 2 * sum(spec.nbytes for spec in self.game.fields.values())

@@ -54,8 +54,8 @@ class DebugBackend(Backend):
         self.failures_dir = failures_dir
         self.kernel = None if isinstance(backend, TorchBackend) else backend
         self.rules = backend if isinstance(backend, TorchBackend) else TorchBackend(self.game, self.n, self.device)
-        self.rules.runner.rules.debug = self.rules.initial_attributes["debug"] = True
-        self.rules.on_state_change = lambda: check_invariants(self.rules, failures_dir)
+        self.rules.runner.rules.debug = True
+        self.rules.on_state_change = self._check_state
 
     def restart(self, seeds: Tensor, view: Sequence[Tensor]) -> None:
         self._run("restart", seeds, view)
@@ -78,6 +78,14 @@ class DebugBackend(Backend):
 
     def check(self) -> None:
         (self.kernel or self.rules).check()
+
+    def why_unsavable(self) -> str | None:
+        return (self.kernel or self.rules).why_unsavable()
+
+    def _check_state(self) -> None:
+        check_invariants(self.rules, self.failures_dir)
+        if self.rules.runner.rules.observation_space is not None:
+            self.game.check_observation(self.rules.runner.observe())
 
     def _with_rows(self, n: int) -> Backend:
         return DebugBackend((self.kernel or self.rules).resized(n), self.failures_dir)

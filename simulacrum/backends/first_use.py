@@ -21,18 +21,25 @@ class _RulesFailed(Exception):
     """The rules raised, perhaps only because of what the check fed them."""
 
 
-def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps: int) -> None:
-    """Raises `KernelMismatch` on any difference. `limits` has the interval of each integer in the state."""
+def check_against_rules(kernel: Backend, limits: Mapping[Cell, Interval], steps: int) -> bool:
+    """Raises `KernelMismatch` on any difference. `limits` has the interval of each integer in the state.
+
+    Returns whether the kernel counts as checked, which it does not if the rules raised in most of the steps.
+    """
     check = _Check(kernel, limits, steps)
     started = False
+    compared = 0
     for step in range(steps):
         try:
             if not started:
                 check.restart(seed=step)
             started = True
             check.play(step)
+            compared += 1
         except _RulesFailed:
             started = False
+            check.shares_actions = True
+    return 2 * compared > steps
 
 
 class _Check:
@@ -45,6 +52,8 @@ class _Check:
         self.steps = steps
         self.rows = torch.arange(kernel.n, device=CPU)
         self.generator = torch.Generator().manual_seed(0)
+        # If the rules raise on some actions, one row in a hundred nearly always has one. A shared action often passes.
+        self.shares_actions = False
 
     def restart(self, seed: int) -> None:
         self._call_both("restart", rng.instance_seed_torch(seed, self.rows), "at the first reset")
@@ -57,6 +66,8 @@ class _Check:
             self._skip_to_near_the_time_limit()
         with _rules_may_fail():
             actions = self.game.actions.sample(len(self.rows), self.generator, self.rules.runner.legal_mask())
+        if self.shares_actions and not self.game.masked:
+            actions = actions[:1].expand_as(actions).contiguous()
         self._call_both("step", actions, f"at step {step}")
         if step + 1 in (self.steps // 2, self.steps):
             names = list(self.game.fields)

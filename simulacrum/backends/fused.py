@@ -35,6 +35,10 @@ class Launcher(ABC):
     memory: Memory
     # Whether a CUDA graph has recorded a launch, and so depends on this memory.
     captured = False
+    # How many more steps may be played before an audit. A launcher on the CPU calls `on_audit_due` when none may.
+    # It is a float because Python counts those down without allocating.
+    steps_until_audit = math.inf
+    on_audit_due: Callable[[Tensor], None]
 
     @abstractmethod
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None: ...
@@ -113,7 +117,7 @@ class Fusion:
     def __init__(self, game: Game) -> None:
         self.game = game
         self.build = Builder()
-        self.program = trace(game, self.build)
+        self.program, self.surroundings, self.checked_rows = trace(game, self.build)
         self.restarts_alone = self.program.first == self.program.reset
 
     def plan(self, target: Target, at_least: Limits) -> Plan:
@@ -128,9 +132,10 @@ def ensure_checked(kernel: EnvKernel, device: torch.device) -> None:
     key = kernel.key(device)
     if key in _checked or cache.read(key) is not None:
         return
-    check_against_rules(FusedBackend(kernel, kernel.check_rows, device, None), kernel.layout.limits, kernel.check_steps)
-    _checked.add(key)
-    cache.write(key, kernel.artifact())
+    backend = FusedBackend(kernel, kernel.check_rows, device, None)
+    if check_against_rules(backend, kernel.layout.limits, kernel.check_steps):
+        _checked.add(key)
+        cache.write(key, kernel.artifact())
 
 
 class FusedBackend(Backend):
@@ -145,8 +150,11 @@ class FusedBackend(Backend):
         self._widen = widen
         self._use(kernel)
         self.action_dtypes = self.game.actions.kernel_dtypes
+        self._fill_row_tunables()
+
+    def _fill_row_tunables(self) -> None:
         if self.game.row_tunables:
-            tunables = self.game.runner(n, device).tunables()
+            tunables = self.game.runner(self.n, self.device).tunables()
             for name in self.game.row_tunables:
                 self.launcher.memory.write(name, tunables[name])
 

@@ -80,6 +80,16 @@ class Memory:
             copies = [copy.expand(count, -1) for copy in copies]
             self.mover(copies, back=True)(count, *copies, rows.contiguous())
 
+    def copy_rows_of(self, other: "Memory", first_row: int) -> None:
+        """Fill every row from those of a batch with the same layout. `first_row` must begin a block."""
+        first_block = first_row // self.layout.lanes
+        for name in self.layout.banks:
+            self.tensors[name].copy_(other.tensors[name][first_block : first_block + self.blocks])
+        for array in self.layout.arrays.values():
+            self.tensors[array.name].copy_(other.tensors[array.name][first_row : first_row + self.rows])
+        for array in self.layout.shared.values():
+            self.tensors[array.name].copy_(other.tensors[array.name])
+
     def room_for(self, count: int) -> dict[str, Tensor]:
         """Empty tensors for `count` packed rows."""
         return {name: tensor.new_empty((count, tensor.shape[1])) for name, tensor in self._by_row.items()}

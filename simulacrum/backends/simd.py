@@ -137,6 +137,8 @@ class SimdLauncher(Launcher):
         self._reset_table = cpu.launch.table_packer(cpu.Argument.OUTPUTS + len(game.view))
 
     def step(self, actions: Tensor, out: Sequence[Tensor]) -> None:
+        if not self.steps_until_audit:
+            self.on_audit_due(actions)
         given, dtype = actions.data_ptr(), self._dtype_numbers[actions.dtype]
         if len(out) == 5:  # Nearly always. Spelled out, a small batch's step is a tenth quicker.
             obs, reward, terminated, truncated, final_obs = out
@@ -157,6 +159,7 @@ class SimdLauncher(Launcher):
             if status == cpu.BAD_ACTION:
                 self.raise_if_bad(actions)
             self._raise_fault(status)
+        self.steps_until_audit -= 1.0
 
     def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         spare = self.memory.rows - self._n

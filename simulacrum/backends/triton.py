@@ -121,6 +121,7 @@ class TritonLauncher(Launcher):
         if self.log.alarm_view[0]:
             self.log.check()
         self._launch("step", (actions, *out))
+        self.steps_until_audit -= 1.0
 
     def reset(self, mask: Tensor, view: Sequence[Tensor]) -> None:
         self._launch("reset", (mask, *view))

@@ -1,13 +1,10 @@
 """Fuses a function of the observation, such as a scripted player, once it has been used enough to repay that."""
 
-import random
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -24,6 +21,7 @@ from simulacrum.kernels.library.players import InputColumn, player_kernel
 from simulacrum.players.stateless_rules import with_tables
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.game import Game
+from simulacrum.rules.python_state import generators_kept
 from simulacrum.rules.runner import running_rules
 from simulacrum.support import cuda_graphs
 from simulacrum.support.tensors import first_difference, map_tensors
@@ -78,7 +76,7 @@ class FusingFunction:
 
     def _fused_and_checked(self, obs: Observation, seeds: Tensor) -> "_FusedFunction | None":
         try:
-            with torch.inference_mode(False), _generators_kept():
+            with torch.inference_mode(False), generators_kept():
                 fused = _FusedFunction(self._game, self._function_of, seeds.device)
         except (RuntimeError, IndexError, TypeError, ValueError):  # If torch fails too, it says why.
             return None
@@ -107,25 +105,14 @@ class FusingFunction:
             chunk = map_tensors(obs, itemgetter(rows))
             with running_rules(self._rules.device):
                 for name, value in tunables.items():  # In place, since a player may hold the tensor itself.
-                    getattr(self._rules, name).copy_(value if name in self._game.shared else value[rows])
+                    tunable = self._game.places.tunables[name].get(self._rules)
+                    tunable.copy_(value if name in self._game.shared else value[rows])
                 result = self._function(chunk, seeds[rows])
             if results is None:
                 results = result.new_empty((n, *result.shape[1:]))
             results[rows] = result
         assert results is not None
         return results
-
-
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    """Tracing runs the function several times, which must not show in a seeded program."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 class _FusedFunction:
@@ -145,7 +132,7 @@ class _FusedFunction:
         }
         stand_in = Game(_stand_in_rules(game, function_of, columns), {})
         build = Builder()
-        plan = make_plan(stand_in, trace(stand_in, build), build, _TARGET, {})
+        plan = make_plan(stand_in, trace(stand_in, build).program, build, _TARGET, {})
         view = plan.sweeps["reset"].view
         nodes = [node for node in walk(view.roots()) if not node.is_const]
         has_loops = any(node.varying or node.op in LOOPS for node in nodes)
@@ -176,7 +163,7 @@ def _stand_in_rules(
 
         def __init__(self, n: int, **base: Any) -> None:
             super().__init__(n, **base)
-            self.rules = with_tables(game, n)
+            self.rules = with_tables(game, n).rules
             self.function = function_of(self.rules)
             for name, start in columns.items():
                 part = parts[start.input]

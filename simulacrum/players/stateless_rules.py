@@ -7,28 +7,34 @@ from torch import Tensor
 
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.game import CPU, Game
+from simulacrum.rules.references import references_to
+from simulacrum.rules.runner import Runner
 from simulacrum.support.torch_internals import subclass_dispatch_disabled, tree_leaves
 
 _METADATA = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "size", "dim", "numel", "__len__")
 
 
-def with_tables(game: Game, n: int, device: torch.device = CPU) -> BatchedEnv:
-    """Rules that have whatever their first reset builds."""
+def with_tables(game: Game, n: int, device: torch.device = CPU) -> Runner:
+    """Its rules have whatever their first reset builds."""
     runner = game.runner(n, device)
     if game.builds_lazily:
-        runner.start(torch.ones(n, dtype=torch.bool, device=device))
-    return runner.rules
+        runner.start_all()
+    return runner
 
 
 def stateless(game: Game, n: int, device: torch.device = CPU) -> BatchedEnv:
     """Reading their state is an error, since it would not be the env's. Their tunables may be written in place."""
-    rules = with_tables(game, n, device)
-    for name in (*game.shared, *game.row_tunables):
-        setattr(rules, name, getattr(rules, name).clone(memory_format=torch.contiguous_format))
-    for name in {"keys", *game.fields} - game.row_tunables:
-        if hasattr(rules, name):
-            setattr(rules, name, Unreadable.of(getattr(rules, name), name))
-    return rules
+    runner = with_tables(game, n, device)
+    moved = {name: x for name, x in runner.tunables().items() if name not in runner.in_place}
+    runner.assign({name: x.clone(memory_format=torch.contiguous_format) for name, x in moved.items()})
+
+    state = {name: x for name, x in runner.held().items() if name not in game.places.tunables}
+    references = references_to(runner, {name: x for name, x in state.items() if name in runner.in_place})
+    runner.assign({name: Unreadable.of(tensor, name) for name, tensor in state.items()})
+    for reference in references:  # These may be in any container, so the tensors themselves are changed.
+        reference.tensor.__class__ = Unreadable
+        reference.tensor.field = reference.field  # type: ignore[attr-defined]
+    return runner.rules
 
 
 class Unreadable(Tensor):

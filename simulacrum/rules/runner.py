@@ -15,8 +15,7 @@ from simulacrum.contract.actions import ActionSpec
 from simulacrum.math.marks import may_read_shapes
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.exact import ExactMode
-
-EPISODE_FIELDS = ("seeds", "episodes", "t")
+from simulacrum.rules.places import Places, listed_by
 
 
 class Transition(NamedTuple):
@@ -52,8 +51,11 @@ def optional_hook(rules: object, name: str, *arguments: object) -> Any:
 class Runner:
     """Drives one batch of rules, and checks the type and shape of what each hook returns."""
 
-    def __init__(self, rules: BatchedEnv, actions: ActionSpec, max_steps: int | None) -> None:
+    def __init__(self, rules: BatchedEnv, actions: ActionSpec, max_steps: int | None, places: Places) -> None:
         self.rules = rules
+        self.places = places
+        self.in_place = places.in_place
+        self._place_of = places.by_name()
         self.actions = actions.to(rules.device)
         self.max_steps = max_steps
 
@@ -61,10 +63,13 @@ class Runner:
         """Start the next episode of the masked rows."""
         rules = self.rules
         with running_rules(self.rules.device):
-            rules.episodes = rules.episodes + mask
-            rules.keys = rng.episode_key_torch(rules.seeds, rules.episodes)
-            rules.t = rules.t.masked_fill(mask, 0)
+            episodes = rules.episodes + mask
+            keys = rng.episode_key_torch(rules.seeds, episodes)
+            self.bind({"episodes": episodes, "keys": keys, "t": rules.t.masked_fill(mask, 0)})
             rules._reset_instances(mask.clone())
+
+    def start_all(self) -> None:
+        self.start(torch.ones(self.rules.n, dtype=torch.bool, device=self.rules.device))
 
     def play(self, actions: Tensor) -> Transition:
         """Step every row with valid actions, and do not reset."""
@@ -73,7 +78,10 @@ class Runner:
             # Either way the rules get a copy, which they are free to modify.
             actions = math.clamp(actions, spec.low, spec.high) if spec.continuous else actions.clone()
             reward, terminated, truncated, extras = self._unpack(rules._step_impl(actions))
-            rules.t = rules.t + 1
+            if "t" in self.in_place:  # A result may be a view of it.
+                reward = reward.clone()
+                extras = {name: extra.clone() for name, extra in extras.items()}
+            self.bind({"t": rules.t + 1})
             if self.max_steps is not None:
                 elapsed = optional_hook(rules, "time_elapsed")
                 truncated = truncated | ((rules.t if elapsed is None else elapsed) >= self.max_steps)
@@ -116,18 +124,35 @@ class Runner:
         return [*self.observe().values(), *self.situation().values()]
 
     def state(self) -> dict[str, Tensor]:
-        """The tensors that the rules now hold, by attribute name. They are not copies."""
-        listed = self._attributes(self.rules.state_tensors(), "state_tensors")
-        listed.pop("keys", None)  # It follows from the seed and the episode.
-        return self._batched_dict({name: getattr(self.rules, name) for name in EPISODE_FIELDS} | listed, "state")
+        """The tensors that the rules now hold, by field name. They are not copies."""
+        listed = listed_by(self.rules, "state_tensors")
+        if listed.keys() != set(self.places.listed):
+            name = type(self.rules).__name__
+            raise TypeError(f"{name}.state_tensors() changed from {list(self.places.listed)} to {list(listed)}")
+        return self._batched_dict({name: place.get(self.rules) for name, place in self.places.state.items()}, "state")
 
     def tunables(self) -> dict[str, Tensor]:
-        return self._attributes(self.rules.tunable_tensors(), "tunable_tensors")
+        return {name: place.get(self.rules) for name, place in self.places.tunables.items()}
+
+    def held(self) -> dict[str, Tensor]:
+        """The state, the tunables and the keys, as far as the rules have built them, with no checks."""
+        found = {name: place.get(self.rules) for name, place in self._place_of.items()}
+        return {name: tensor for name, tensor in found.items() if isinstance(tensor, Tensor)}
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
-        """Replace the rules' attributes by these tensors, without copying."""
+        """Give fields these values: by copying if they stay in place, and otherwise as `assign` does."""
         for name, tensor in tensors.items():
-            setattr(self.rules, name, tensor)
+            place = self._place_of[name]
+            home = place.get(self.rules) if name in self.in_place else None
+            if isinstance(home, Tensor):
+                home.copy_(tensor)
+            else:
+                place.set(self.rules, tensor)
+
+    def assign(self, tensors: Mapping[str, Tensor]) -> None:
+        """Make the rules hold these very tensors as their fields."""
+        for name, tensor in tensors.items():
+            self._place_of[name].set(self.rules, tensor)
 
     @may_read_shapes
     def _check_legal_mask(self, mask: Tensor) -> None:
@@ -167,14 +192,6 @@ class Runner:
         if extras and "final_obs" in extras:
             raise ValueError("_step_impl may not return an extra named 'final_obs': the env supplies that one")
         return Transition(reward, terminated, truncated, self._batched_dict(extras or {}, "extra"))
-
-    def _attributes(self, listed: object, hook: str) -> dict[str, Tensor]:
-        if not isinstance(listed, Mapping):
-            raise TypeError(f"{hook}() must return a dict of tensors, got {type(listed).__name__}")
-        for name, tensor in listed.items():
-            if not isinstance(tensor, Tensor) or getattr(self.rules, str(name), None) is not tensor:
-                raise TypeError(f"{hook}() must map attribute names to tensors: {name!r} is not self.{name}")
-        return dict(listed)
 
     def _batched_dict(self, tensors: Mapping[str, object], what: str) -> dict[str, Tensor]:
         if not all(isinstance(name, str) for name in tensors):

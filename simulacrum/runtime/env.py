@@ -19,13 +19,14 @@ from simulacrum.contract import outputs, state_dict
 from simulacrum.contract.interface import Interface
 from simulacrum.contract.outputs import Buffers, Info, Observation, Out, Step
 from simulacrum.contract.snapshot import RowSelection, Snapshot, packed_for, row_numbers
-from simulacrum.errors import BadAction
+from simulacrum.errors import AuditMismatch, BadAction
 from simulacrum.players.action_guide import LegalActions
 from simulacrum.rules.canvas import Canvas
 from simulacrum.runtime import inputs
 from simulacrum.support import dynamo
 from simulacrum.support.arguments import whole_number
 from simulacrum.support.tensors import as_tensor
+from simulacrum.support.torch_internals import bump_versions
 
 NOT_STARTED = "call reset() or load_state_dict() first: this env has not been started"
 BROKEN = "an earlier call failed part-way; call reset(seed=...) or load_state_dict() to go on"
@@ -107,7 +108,7 @@ class Env:
     @property
     def savable(self) -> bool:
         """Whether `state_dict` and `snapshot` work. An outside engine keeps its state to itself."""
-        return not self._why_unsavable
+        return not (self._why_unsavable or self._backend.why_unsavable())
 
     @property
     def num_envs(self) -> int:
@@ -261,6 +262,7 @@ class Env:
             elif out._owner is not self._game:
                 raise ValueError("these buffers were checked for another env; get new ones from env.buffers()")
             tensors = out._tensors
+            bump_versions(tensors)  # So that autograd notices if it has saved their old values.
 
         try:
             self._backend.step(actions, tensors)
@@ -304,11 +306,10 @@ class Env:
         return info
 
     def check(self) -> None:
-        """Wait for a GPU, and raise any error from an earlier step, such as a bad action."""
-        try:
-            self._backend.check()
-        except Exception as error:
-            self._fail(error)
+        """Wait for a GPU, and raise any error from an earlier step, such as a bad action. A due audit runs here."""
+        self._wait()
+        if not self._why_blocked:
+            self._backend.audit_if_due()
 
     def close(self) -> None:
         """Release an outside engine. Our own envs hold nothing but tensors."""
@@ -422,7 +423,7 @@ class Env:
         True
         """
         self._check_savable()
-        self.check()
+        self._wait()  # With no audit, since one that fails must not stop a save.
         with torch.inference_mode(False):
             return state_dict.save(self._game, self._backend.read_all())
 
@@ -431,7 +432,7 @@ class Env:
         if not self._game.fields:
             raise RuntimeError(f"this env's state cannot be loaded: {self._why_unsavable}")
         fields = state_dict.load(self._game, self.num_envs, state)
-        self.check()
+        self._wait()
         with torch.inference_mode(False):
             self._backend.write({name: tensor.detach().to(self._device) for name, tensor in fields.items()})
         self._why_blocked = None
@@ -543,19 +544,25 @@ class Env:
             part = obs.get(key) if key is not None and isinstance(obs, Mapping) else obs
             inputs.check_seen("obs" if key is None else f"obs[{key!r}]", part, spec, self.num_envs, self._device)
 
+    def _wait(self) -> None:
+        try:
+            self._backend.check()
+        except Exception as error:
+            self._fail(error)
+
     def _check_not_blocked(self) -> None:
         if self._why_blocked:
             raise RuntimeError(self._why_blocked)
 
     def _check_savable(self) -> None:
         self._check_not_blocked()
-        if self._why_unsavable:
-            raise RuntimeError(f"this env's state cannot be saved whole: {self._why_unsavable}")
+        if reason := self._why_unsavable or self._backend.why_unsavable():
+            raise RuntimeError(f"this env's state cannot be saved whole: {reason}")
 
     def _fail(self, error: BaseException) -> NoReturn:
-        """A bad action changes nothing. Any other error may have left a step half done, and so may an interrupt."""
+        """A bad action or an audit changes nothing. Any other error may leave a step half done, as may an interrupt."""
         may_be_half_done = isinstance(error, Exception) or self._backend.interruptible
-        if may_be_half_done and not isinstance(error, BadAction):
+        if may_be_half_done and not isinstance(error, BadAction | AuditMismatch):
             self._why_blocked = BROKEN
         raise error
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,17 @@ from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
 from simulacrum.backends import tunings
+from simulacrum.backends.audit import MAX_GPU_ROWS, Auditor
+from simulacrum.backends.audited import AuditedBackend
 from simulacrum.backends.base import Backend
 from simulacrum.backends.debug import DebugBackend
-from simulacrum.backends.fused import EnvKernel, FusedBackend, Fusion, Limits, ensure_checked
+from simulacrum.backends.fused import EnvKernel, Fusion, Limits, ensure_checked
+from simulacrum.backends.hidden_state import HiddenStateCheck
 from simulacrum.backends.simd import SimdKernel
 from simulacrum.backends.torch import TorchBackend
 from simulacrum.envs import registry
-from simulacrum.errors import FusionError, HiddenState, KernelUnavailable
+from simulacrum.errors import FusionError, KernelUnavailable
 from simulacrum.kernels import availability
-from simulacrum.kernels.gpu.definition import GpuTuning
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.game import Game
 from simulacrum.runtime.env import Env
@@ -44,6 +46,7 @@ def make(
     action_space: Space | None = None,
     max_steps: int | None = None,
     first_row: int = 0,
+    audit: bool = True,
     debug: bool = False,
     failures_dir: str | Path | None = None,
     **params: Any,
@@ -59,6 +62,7 @@ def make(
         action_space: One instance's, for rules that declare none.
         max_steps: Truncate episodes at this many steps.
         first_row: The global number of row 0, so that shards of a seeded run equal the whole.
+        audit: Now and then, also play a step on the torch rules, and raise `KernelMismatch` if the kernel differs.
         debug: At every call, check the invariants and compare the kernel with the torch rules.
         failures_dir: With `debug`, a folder for the state that broke an invariant.
         params: Any other keyword goes to the rules.
@@ -73,12 +77,15 @@ def make(
     n = whole_number(1 if num_envs is None else num_envs, "num_envs", 1)
     first_row = whole_number(first_row, "first_row", 0, 2**63 - n)
     device = resolve_device(device)
+    if not isinstance(audit, bool):
+        raise TypeError(f"audit must be True or False, got {audit!r}")
     make_alike = functools.partial(
         make,
         device=device,
         backend=backend,
         action_space=action_space,
         max_steps=max_steps,
+        audit=audit,
         debug=debug,
         failures_dir=failures_dir,
     )
@@ -98,11 +105,11 @@ def make(
         _check_backend(backend, device)
         game = describe(env, n, action_space=action_space, max_steps=max_steps, **params)
         check_memory(game, n, device)
-        chosen, why_unsavable = _build(game, n, device, backend)
+        chosen = _build(game, n, device, backend, audit and not debug)
         if debug:
             chosen = DebugBackend(chosen, failures_dir)
         remake = functools.partial(make_alike, env, n, first_row=first_row, backend=chosen.name, **game.params)
-        return Env(chosen, first_row, remake, why_unsavable)
+        return Env(chosen, first_row, remake)
 
 
 def describe(
@@ -162,56 +169,59 @@ def fastest_backend(device: torch.device) -> str:
     return "simd" if device.type == "cpu" else "triton"
 
 
-def kernel_maker(game: Game, n: int, backend: str) -> Callable[[Limits, Any], EnvKernel]:
-    """Gives `build(limits, tuning)`: a kernel that can hold those state intervals, at that backend's tuning or None.
+class KernelMaker:
+    """Builds a game's kernels for one backend. The game is traced at most once, and only if a kernel needs that."""
 
-    The game is traced at most once.
-    """
-    traced = functools.cache(lambda: Fusion(game))
-    if backend == "simd":
-        return lambda limits, tuning: SimdKernel(traced(), limits, tuning)
+    def __init__(self, game: Game, n: int, backend: str) -> None:
+        self.game = game
+        self.n = n
+        self.backend = backend
+        self.fusion: Fusion | None = None
 
-    from simulacrum.backends.triton import generated_kernel, hand_written_kernel  # This imports Triton.
+    def __call__(self, limits: Limits, tuning: Any = None) -> EnvKernel:
+        """A kernel that can hold those state intervals, at that backend's tuning or its default."""
+        if self.backend == "simd":
+            return SimdKernel(self._traced(), limits, tuning)
 
-    def build(limits: Limits, tuning: GpuTuning | None) -> EnvKernel:
+        from simulacrum.backends.triton import generated_kernel, hand_written_kernel  # This imports Triton.
+
         # A hand-written kernel has a fixed packing. Settings or states beyond it get a generated one.
-        hand_written = None if limits else hand_written_kernel(game, n, tuning)
-        return hand_written or generated_kernel(traced(), n, limits, tuning)
+        hand_written = None if limits else hand_written_kernel(self.game, self.n, tuning)
+        return hand_written or generated_kernel(self._traced(), self.n, limits, tuning)
 
-    return build
+    def _traced(self) -> Fusion:
+        self.fusion = self.fusion or Fusion(self.game)
+        return self.fusion
 
 
-def _build(game: Game, n: int, device: torch.device, backend: str) -> tuple[Backend, str | None]:
-    """The backend, and why its state cannot be saved if that is so."""
+def _build(game: Game, n: int, device: torch.device, backend: str, audit: bool) -> Backend:
     chosen = fastest_backend(device) if backend == "auto" else backend
-    if chosen == "torch":
-        return TorchBackend(game, n, device), None
-    try:
-        if obstacle := why_unavailable(chosen, device):
-            raise KernelUnavailable(obstacle)
-        build = kernel_maker(game, n, chosen)
-        kernel = tunings.tuned(build({}, None), n, device, lambda tuning: build({}, tuning))
-        ensure_checked(kernel, device)
-        return FusedBackend(kernel, n, device, widen=lambda limits: build(limits, None)), None
-    except FusionError as error:
-        if backend != "auto":
-            raise
-        warnings.warn(f"{game.name} runs unfused, on the much slower torch backend. {error}", stacklevel=3)
-        return TorchBackend(game, n, device), str(error) if isinstance(error, HiddenState) else None
-    except KernelUnavailable as error:
-        if backend != "auto":
-            raise
-        availability.warn_of_fallback(str(error))
-        return TorchBackend(game, n, device), _why_unsavable(game)
+    refusal = None
+    if chosen != "torch":
+        try:
+            return _fused(game, n, device, chosen, audit)
+        except FusionError as error:
+            if backend != "auto":
+                raise
+            warnings.warn(f"{game.name} runs unfused, on the much slower torch backend. {error}", stacklevel=3)
+            refusal = type(error)(*error.args)  # Without its traceback, which holds the whole trace.
+        except KernelUnavailable as error:
+            if backend != "auto":
+                raise
+            availability.warn_of_fallback(str(error))
+    return TorchBackend(game, n, device, HiddenStateCheck(game, refusal))
 
 
-def _why_unsavable(game: Game) -> str | None:
-    """Tracing needs no compiler, and finds state that the rules do not list."""
-    try:
-        Fusion(game)
-    except FusionError as error:
-        return str(error) if isinstance(error, HiddenState) else None
-    return None
+def _fused(game: Game, n: int, device: torch.device, backend: str, audit: bool) -> Backend:
+    if obstacle := why_unavailable(backend, device):
+        raise KernelUnavailable(obstacle)
+    build = KernelMaker(game, n, backend)
+    kernel = tunings.tuned(build({}), n, device, lambda tuning: build({}, tuning))
+    ensure_checked(kernel, device)
+    rows = build.fusion.checked_rows if build.fusion else n
+    surroundings = build.fusion.surroundings if build.fusion else None
+    auditor = Auditor(game, rows if backend == "simd" else min(rows, MAX_GPU_ROWS), surroundings) if audit else None
+    return AuditedBackend(kernel, n, device, build, surroundings, auditor)
 
 
 def check_memory(game: Game, n: int, device: torch.device) -> None:

@@ -14,7 +14,7 @@ from simulacrum.kernels.cpu import CpuTuning
 from simulacrum.kernels.gpu.definition import GpuTuning
 from simulacrum.rules.game import Game
 from simulacrum.runtime.env import Env
-from simulacrum.runtime.factory import kernel_maker
+from simulacrum.runtime.factory import KernelMaker
 from simulacrum.support.tensors import first_difference, leaves
 from simulacrum.tools import timing
 
@@ -48,7 +48,7 @@ def autotune(
 ) -> SearchResult:
     """Varies one setting at a time from the best so far, until none helps or `time.monotonic()` nears `deadline`."""
     started = time.monotonic()
-    build = kernel_maker(game, n, backend)
+    build = KernelMaker(game, n, backend)
     default = build({}, None)
     baseline = _Contender(default, n, device, baseline=None)
     longest_trial = time.monotonic() - started

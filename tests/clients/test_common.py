@@ -112,15 +112,15 @@ _kernels = {}
 @pytest.fixture(autouse=True)
 def shared_kernels(monkeypatch):
     """These tests make the same few envs hundreds of times, and every `make` would trace its rules anew."""
-    kernel_maker = factory.kernel_maker
+    KernelMaker = factory.KernelMaker
 
     def shared(game, n, backend):
-        key, build = (game.rules, repr(game.params), game.max_steps, backend), kernel_maker(game, n, backend)
+        key, build = (game.rules, repr(game.params), game.max_steps, backend), KernelMaker(game, n, backend)
         if key not in _kernels:
             _kernels[key] = build({}, None)
         return lambda limits, tuning: build(limits, tuning) if limits or tuning else _kernels[key]
 
-    monkeypatch.setattr(factory, "kernel_maker", shared)
+    monkeypatch.setattr(factory, "KernelMaker", shared)
 
 
 GAMES = {

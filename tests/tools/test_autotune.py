@@ -11,7 +11,7 @@ import simulacrum
 from simulacrum.backends import tunings
 from simulacrum.backends.fused import FusedBackend
 from simulacrum.kernels import cpu
-from simulacrum.runtime.factory import describe, kernel_maker
+from simulacrum.runtime.factory import KernelMaker, describe
 from simulacrum.tools import autotune, timing
 
 from ..cli.test_cli import as_json
@@ -27,7 +27,7 @@ def own_tunings(tmp_path, monkeypatch):
 
 
 def store(n=100, **changes):
-    default = kernel_maker(describe(GAME), n, "simd")({}, None)
+    default = KernelMaker(describe(GAME), n, "simd")({}, None)
     return tunings.save(default, n, CPU, default.tuning._replace(**changes), 1.5)
 
 
@@ -67,7 +67,7 @@ def test_a_winner_applies_to_its_kernel_and_batch_class_only():
     "tuning", [(8, 2, 64, 2, 1), (16, 16, 256, 2, 2), (64, 4, 64, 1, 3), (64, 16, 16384, 2, 0)], ids=str
 )
 def test_every_kind_of_cpu_shape_gives_the_same_bits(tuning):
-    kernel = kernel_maker(describe("forager", max_steps=3), 333, "simd")({}, cpu.CpuTuning(*tuning))
+    kernel = KernelMaker(describe("forager", max_steps=3), 333, "simd")({}, cpu.CpuTuning(*tuning))
     env, eager = (
         simulacrum.Env(FusedBackend(kernel, 333, CPU, None), 0, None),
         simulacrum.make("forager", 333, backend="torch", max_steps=3),
@@ -127,12 +127,12 @@ def test_it_honours_xdg_cache_home(tmp_path):
 @pytest.mark.gpu
 def test_gpu_shapes_cover_every_setting_and_are_used():
     device = simulacrum.runtime.factory.resolve_device(DEVICE_OF["triton"])
-    default = kernel_maker(describe("forager"), 2**24, "triton")({}, None)
+    default = KernelMaker(describe("forager"), 2**24, "triton")({}, None)
     offered = list(filter(default.allows, default.neighbours(default.tuning)))
     assert all(len(set(values)) > 2 for values in zip(*offered, strict=True))
     assert any(tuning.reset_lanes == tuning.block for tuning in offered)
 
-    small = kernel_maker(describe("forager"), 70, "triton")({}, None)
+    small = KernelMaker(describe("forager"), 70, "triton")({}, None)
     tunings.save(
         small, 70, device, tuning := small.tuning._replace(block=64, warps=2, reset_lanes=64, store_run=4), 1.1
     )

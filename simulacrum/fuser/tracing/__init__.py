@@ -1,8 +1,9 @@
 """Runs torch rules on tiny batches, and turns what they did into IR.
 
 Start at `trace`, which runs each hook through a `probe`. The `tracer` records every ATen operator on the `tape`, and
-`shadows` links real tensors to that record. `lower` turns the tape into IR. `masks` and `python_state` refuse rules
-that a kernel would not reproduce, and `origins` names the user's line in each refusal.
+`shadows` links real tensors to that record. `lower` turns the tape into IR. `masks` and `batch_size` refuse rules
+that a kernel would not reproduce, and `origins` names the user's line in each refusal. `surroundings` goes on watching
+what the rules read from outside.
 
 To add a torch operation, use the first of these that fits. The refusal "the operation X cannot be fused" gives the
 ATen name to register.

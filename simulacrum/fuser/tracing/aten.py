@@ -22,9 +22,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulacrum.errors import FusionError
 from simulacrum.fuser.ir.nodes import INT64, is_float
 from simulacrum.fuser.tracing.origins import refusal
-from simulacrum.fuser.tracing.shadows import Shadows, cast, kind_of, wrap
+from simulacrum.fuser.tracing.shadows import Shadows, cast, to_bits, wrap
 from simulacrum.fuser.tracing.tape import Cells
 
 Operand = Tensor | float
@@ -43,7 +44,7 @@ class Call:
         """An argument, converted to `dtype`."""
         return self.shadows.read(value, self.dtype)
 
-    def unknown(self, detail: str = "") -> Exception:
+    def unknown(self, detail: str = "") -> FusionError:
         """The refusal to raise for an operator, or a way of calling it, that has no handler."""
         return refusal(
             f"the operation {self.name}{detail} cannot be fused. Write it with arithmetic, torch.where, indexing "
@@ -119,7 +120,7 @@ operator("logical_not")(lambda call, a: ~as_bools(call, a))
 operator("where")(lambda call, condition, a, b: as_bools(call, condition).where(call.read(a), call.read(b)))
 operator("masked_fill")(lambda call, x, mask, value: as_bools(call, mask).where(call.read(value), call.read(x)))
 operator("_to_copy", "clone", "lift_fresh_copy")(lambda call, x, **options: call.read(x))
-operator("simulacrum.saturate")(lambda call, x, dtype: call.read(x))
+operator("simulacrum.saturate")(lambda call, x, dtype: cast(call.shadows.read(x), dtype))
 operator("copy", "fill")(lambda call, x, source, non_blocking=False: call.read(source))
 operator("zero")(lambda call, x: call.read(0))
 
@@ -218,10 +219,6 @@ def _unary(name: str, on_floats: Callable[[Cells], Cells], otherwise: Callable[[
     operator(name)(handler)
 
 
-def to_bits(x: Cells) -> Cells:
-    return x.op("to_bits", kind="int", attr=int(x.kind[1:]))
-
-
 def _with_sign(magnitude: Cells, source: Cells) -> Cells:
     return (to_bits(source) < 0).where(-magnitude, magnitude)
 
@@ -276,14 +273,3 @@ def _nan_to_num(
     largest = torch.finfo(x.dtype).max
     finite = cells.eq(-np.inf).where(-largest if neginf is None else neginf, cells)
     return cells.ne(cells).where(nan or 0, cells.eq(np.inf).where(largest if posinf is None else posinf, finite))
-
-
-def reinterpret(call: Call, x: Tensor, dtype: torch.dtype) -> Cells:
-    """`x.view(dtype)`"""
-    cells = call.shadows.read(x)
-    kind = kind_of(dtype)
-    if dtype.itemsize != x.itemsize or kind == "bool":
-        raise call.unknown(f" from {x.dtype} to {dtype}")
-    if is_float(cells.kind):
-        return to_bits(cells)
-    return cells.op("from_bits", kind=kind, attr=8 * x.itemsize) if is_float(kind) else cast(cells, dtype)

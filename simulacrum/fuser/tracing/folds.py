@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from simulacrum.fuser.ir.nodes import INT64, MAX_SCALAR_FIELD, is_float
-from simulacrum.fuser.tracing.aten import Call, Operand, as_bools, as_numbers, operator, refuse_floats, to_bits
+from simulacrum.fuser.tracing.aten import Call, Operand, as_bools, as_numbers, operator, refuse_floats
 from simulacrum.fuser.tracing.origins import branching
-from simulacrum.fuser.tracing.shadows import cast, wrap
+from simulacrum.fuser.tracing.shadows import cast, to_bits, wrap
 from simulacrum.fuser.tracing.tape import Cells, stack
 from simulacrum.rules.exact.reductions import Dims, flatten_dims
 
@@ -223,11 +223,30 @@ def _bucketize(
     call.dtype = torch.result_type(x, edges)
     values = call.read(x)[..., None]
     limits = call.read(edges)
+
+    def has_passed(limit: Cells, value: Cells) -> Cells:
+        """Negated, so that NaN counts as above every edge."""
+        return ~(limit > value) if right or side == "right" else ~(limit >= value)
+
+    if call.shadows.is_traced(edges) or not (edges[..., :-1] <= edges[..., 1:]).all():
+        return _binary_search(limits, values[..., 0], has_passed)
     if edges.dim() > 1:
         limits = limits[..., None, :]
-    # Negated, so that NaN counts as above every edge.
-    passed = ~(limits > values) if right or side == "right" else ~(limits >= values)
-    return values.tape.fold("add", as_numbers(passed))
+    return values.tape.fold("add", as_numbers(has_passed(limits, values)))
+
+
+def _binary_search(limits: Cells, values: Cells, has_passed: Callable[[Cells, Cells], Cells]) -> Cells:
+    """Takes torch's own steps, so that it ends in the same place even if the edges are out of order or have NaN."""
+    count = limits.shape[-1]
+    searched = values if len(limits.shape) > 1 else values.arranged(values.handles.reshape(-1))
+    low = values.tape.const(np.zeros(searched.shape), "int")
+    high = values.tape.const(np.full(searched.shape, count), "int")
+    for _ in range(count.bit_length()):
+        middle = (low + high).op("shr", 1)
+        goes_up = has_passed(_at(limits, middle.min(count - 1)), searched) & (low < high)
+        low = goes_up.where(middle + 1, low)
+        high = goes_up.where(high, middle)
+    return low.arranged(low.min(count).handles.reshape(values.shape))
 
 
 operator("searchsorted")(lambda call, edges, x, **options: _bucketize(call, x, edges, **options))

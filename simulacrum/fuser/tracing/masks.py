@@ -1,13 +1,17 @@
 """A kernel resets only finished rows. That is right only if the rules' reset leaves the other rows alone."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+import numpy as np
 import torch
 
 from simulacrum import rng
 from simulacrum.errors import RowsInteract
-from simulacrum.fuser.ir.nodes import Node, Routine, walk
+from simulacrum.fuser.ir.nodes import MAX_SCALAR_FIELD, WHOLE_FIELD, Cell, Node, Write, is_float
 from simulacrum.fuser.tracing import origins
+from simulacrum.fuser.tracing.lower import Lowering
+from simulacrum.fuser.tracing.probe import Probe
 from simulacrum.rules.game import Game
 from simulacrum.support.tensors import first_difference
 
@@ -15,49 +19,100 @@ _ROWS = 16
 _STEPS = 2
 
 
-def check_masked_reset(game: Game, step: Routine, unchosen: Routine) -> None:
-    """`unchosen` is what a reset does to a row outside its mask.
+def check_masked_reset(probe: Probe, new_lowering: Callable[[], Lowering]) -> None:
+    """Refuses a reset unless it provably does nothing to a row outside its mask, apart from the sign of a zero.
 
-    It may write such a row with the value that the row already had, as when a distance is computed again from the
-    positions. So this refuses the writes that surely undo a step, and tests the others on a small batch.
+    It may write such a row with the value that the row already has, as when a distance is computed again from the
+    positions, or a counter that the step clamps is clamped again.
     """
-    stepped = {cell.field for cell in step.changed()} | {field for field, writes in step.arrays.items() if writes}
-    written: list[tuple[str, tuple[Node, ...]]] = [
-        (cell.field, (value,)) for cell, value in unchosen.changed().items() if cell in step.changed()
-    ]
-    for field, writes in unchosen.arrays.items():
-        if field in stepped and writes and writes[0].at is None:
-            written.append((field, tuple(value for write in writes for value in write.values)))
-    for field, values in written:
-        if not any(node.op in ("state", "read") and node.attr.field in stepped for node in walk(values)):
-            raise _outside_the_mask(game, field)
+    game = probe.game
+    before, after = probe.partial_reset(after=None)
+    lowering = new_lowering()
+    written = [name for name in game.fields if not _is_unchanged(lowering, name, before[name], after[name])]
+    for phase in ("step", "reset") if written else ():
+        before, after = probe.partial_reset(after=phase)
+        lowering = new_lowering()
+        for name in written:
+            if not _is_unchanged(lowering, name, before[name], after[name]):
+                raise _outside_the_mask(game, name)
     with suppress(IndexError, RuntimeError):  # Random play may lead the rules to raise; that proves nothing here.
         _compare_resets(game)
 
 
+def _is_unchanged(lowering: Lowering, field: str, before: np.ndarray, after: np.ndarray) -> bool:
+    """`before` and `after` are the ids of the field's elements."""
+    if np.array_equal(before, after):
+        return True
+    if len(before) <= MAX_SCALAR_FIELD:
+        pairs = zip(before.tolist(), after.tolist(), strict=True)
+        return all(lowering.scalar(old) in _equivalents(lowering.scalar(new)) for old, new in pairs)
+    old_writes, new_writes = (
+        [write for write in lowering.array_update(field, ids) if not _writes_back(field, write)]
+        for ids in (before, after)
+    )
+    return len(old_writes) == len(new_writes) and all(map(_same_write, old_writes, new_writes))
+
+
+def _writes_back(field: str, write: Write) -> bool:
+    """Whether it only stores what it has loaded from the same place."""
+    if len(write.values) > 1:
+        return False
+    for value in _equivalents(write.values[0]):
+        if value.op == "read" and value.attr == Cell(field, WHOLE_FIELD):
+            (place,) = value.args
+            return place is write.at or (write.at is None and write.start == 0 and place.op == "cell")
+    return False
+
+
+def _same_write(old: Write, new: Write) -> bool:
+    if (old.start, old.count, old.at, len(old.values)) != (new.start, new.count, new.at, len(new.values)):
+        return False
+    return all(a in _equivalents(b) for a, b in zip(old.values, new.values, strict=True))
+
+
+def _equivalents(node: Node) -> Iterator[Node]:
+    """The node, and what is left of it without float arithmetic that masks, as in `old * (1 - mask) + new * mask`."""
+    yield node
+    if not is_float(node.kind) or node.op not in ("add", "sub", "mul"):
+        return
+    for kept, other in [node.args] if node.op == "sub" else [node.args, node.args[::-1]]:
+        if (other.is_const and other.attr == 1) if node.op == "mul" else _is_zero(other):
+            yield from _equivalents(kept)
+
+
+def _is_zero(node: Node) -> bool:
+    return node.attr == 0 if node.is_const else node.op in ("mul", "neg") and any(map(_is_zero, node.args))
+
+
 def _compare_resets(game: Game) -> None:
-    """In random play, a masked reset must equal a full reset inside its mask, and change nothing outside it."""
+    """In random play, a masked reset must equal a full reset inside its mask, and change nothing outside it.
+
+    Tracing takes the mask as a constant, so only this sees rules that look at the mask as a whole.
+    """
     runner = game.runner(_ROWS)
     generator = torch.Generator().manual_seed(0)
     runner.bind({"seeds": rng.instance_seed_torch(0, torch.arange(_ROWS, device="cpu"))})
-    runner.start(torch.ones(_ROWS, dtype=torch.bool, device="cpu"))
+    runner.start_all()
+
+    def copy_of(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: tensor.clone() for name, tensor in state.items()}
 
     def after_reset(state: dict[str, torch.Tensor], mask: torch.Tensor) -> dict[str, torch.Tensor]:
-        runner.bind({name: tensor.clone() for name, tensor in state.items()})
+        runner.bind(copy_of(state))
         runner.start(mask)
-        return {name: tensor.clone() for name, tensor in runner.state().items()}
+        return copy_of(runner.state())
 
-    state = runner.state()
+    state = copy_of(runner.state())
     for _ in range(_STEPS):
-        runner.bind({name: tensor.clone() for name, tensor in state.items()})
+        runner.bind(copy_of(state))
         transition = runner.play(game.actions.sample(_ROWS, generator, runner.legal_mask()))
         also_reset = torch.rand(_ROWS, generator=generator, device="cpu") < 0.25
         mask = transition.terminated | transition.truncated | also_reset
-        before = runner.state()
+        before = copy_of(runner.state())
         everywhere = after_reset(before, torch.ones_like(mask))
         state = after_reset(before, mask)
         for name, tensor in state.items():
-            if first_difference([name], [tensor[~mask]], [before[name][~mask]]):
+            if first_difference([name], [tensor[~mask] + 0], [before[name][~mask] + 0]):  # -0 + 0 is +0.
                 raise _outside_the_mask(game, name)
             if first_difference([name], [tensor[mask]], [everywhere[name][mask]]):
                 raise origins.refusal(
@@ -70,6 +125,7 @@ def _compare_resets(game: Game) -> None:
 
 def _outside_the_mask(game: Game, field: str) -> Exception:
     return origins.refusal(
-        f"_reset_instances changes self.{field} in rows outside its mask. Write torch.where(mask, new, old)",
+        f"_reset_instances changes self.{field} in rows outside its mask, or may do so later in an episode. "
+        "Write torch.where(mask, new, old)",
         origins.line_of_hook(game.rules, "_reset_instances"),
     )

@@ -1,6 +1,6 @@
 """Runs the rules on one tiny batch under the tracer, and checks that each result treats all rows alike."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.errors import RowsInteract
-from simulacrum.fuser.tracing import origins, python_state
+from simulacrum.fuser.tracing import origins
 from simulacrum.fuser.tracing.origins import refusal
 from simulacrum.fuser.tracing.shadows import Shadows, kind_of
 from simulacrum.fuser.tracing.tape import TAGS, Cells, Tape
 from simulacrum.fuser.tracing.tracer import HostReads, Tracer
+from simulacrum.rules import python_state
 from simulacrum.rules.game import Game
+from simulacrum.rules.reachable import Variables, attributes_of, held_by
+from simulacrum.support.tensor_memory import storage_address
 
 _Result = TypeVar("_Result")
 
@@ -74,11 +77,11 @@ class Probe:
         self.game = game
         self.tape = tape
         self.n = n
-        self._input_names = {"keys", *game.fields, *game.shared}
+        self._field_attributes = {place.attribute for place in game.places.by_name().values() if not place.within}
         self.shadows = Shadows(tape)
         self.tracer = Tracer(self.shadows, n, arange_lengths)
         self.recordings: dict[str, list[Recording]] = {phase: [] for phase in HOOKS}
-        self.python_changes: set[str] = set()  # The Python variables that changed between steps.
+        self.python_changes: list[str] = []  # The Python variables that changed between steps.
 
     def run(self, phases: Sequence[str]) -> None:
         """Build the rules, reset them, and then record these phases in order."""
@@ -88,34 +91,49 @@ class Probe:
             self.runner = game.runner(self.n)
         self.recordings["first"].append(self._record("first", ["seeds", "episodes", *game.row_tunables], self._start))
         self.tracer.may_draw = False
-        calls = {"step": self._play, "reset": self._start, "observe": self._observe}
         after_steps = []
         for phase in phases:
-            self.recordings[phase].append(self._record(phase, list(game.fields), calls[phase]))
+            self.recordings[phase].append(self.record(phase))
             if phase == "step":
-                after_steps.append(python_state.fingerprint(self.runner.rules, self.shadows, self._input_names))
-        # What the first reset or observation builds lazily is absent at first, and that is no change.
+                after_steps.append(self.python_variables())
         for before, after in pairwise(after_steps):
-            self.python_changes |= {name for name in before.keys() & after.keys() if before[name] != after[name]}
+            self.python_changes += python_state.changed_names(before, after)
 
-    def partial_reset(self) -> Recording:
-        """What a reset does to a row outside its mask."""
-        mask = torch.ones(self.n, dtype=torch.bool, device="cpu")
-        mask[-1] = False
-        self._run("reset", list(self.game.fields), lambda: self.runner.start(mask))
-        state = {name: self.shadows.read(getattr(self.runner.rules, name)).handles for name in self.game.fields}
-        return Recording({name: handles[-1].reshape(-1) // TAGS for name, handles in state.items()}, [], [], [])
+    def record(self, phase: str) -> Recording:
+        calls = {"step": self._play, "reset": self._start, "observe": self._observe}
+        return self._record(phase, list(self.game.fields), calls[phase])
 
-    def constants(self) -> dict[str, Tensor]:
-        """The rules' tensor attributes that depend neither on inputs nor on the rows' numbers."""
-        return {
-            name: value
-            for name, value in vars(self.runner.rules).items()
-            if isinstance(value, Tensor) and name not in self._input_names and self.shadows.find(value) is None
-        }
+    def partial_reset(self, after: str | None) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The ids of a row's state before and after a reset of the other rows, which may follow a step or a reset."""
+        mask = torch.arange(self.n, device="cpu") < self.n - 1
+
+        def call() -> dict[str, Tensor]:
+            if after == "step":
+                self.runner.play(self.actions)
+            elif after == "reset":
+                self.runner.start_all()
+            before = {name: tensor.clone() for name, tensor in self.runner.held().items()}
+            self.runner.start(mask)
+            return before
+
+        def last_row(state: dict[str, Tensor]) -> dict[str, np.ndarray]:
+            return {name: self.shadows.read(state[name]).handles[-1].reshape(-1) // TAGS for name in self.game.fields}
+
+        before = self._run("reset", list(self.game.fields), call)
+        return last_row(before), last_row(self.runner.held())
+
+    def python_variables(self) -> python_state.Fingerprint:
+        """Traced tensors are left out, since the tape catches any later use of them."""
+        fields = set(map(id, self.runner.held().values()))
+        return python_state.fingerprint(self.runner.rules, lambda x: id(x) in fields or self.shadows.is_traced(x))
+
+    def release_memory(self) -> None:
+        """Forget the tensors that the rules can no longer reach. The hooks can still be recorded again."""
+        self.shadows.keep_only(x for _, _, reached in Variables(self.runner.rules).found for x in reached)
+        self.tracer.constants_read.clear()
 
     def _start(self) -> list[Tensor]:
-        self.runner.start(torch.ones(self.n, dtype=torch.bool, device="cpu"))
+        self.runner.start_all()
         return []
 
     def _play(self) -> list[Tensor]:
@@ -143,23 +161,30 @@ class Probe:
         shadows.conditions = []
         inputs = {name: self._input("state", name, *game.fields[name], self.n) for name in fields}
         shared = {name: self._input("shared", name, x.shape, x.dtype, None) for name, x in game.shared.items()}
-        self.runner.bind(inputs | shared)
+        with self.tracer:  # A field that stays in place gets its input by a traced copy.
+            self.runner.bind(inputs | shared)
+        self._refuse_numpy_views()
         self.actions = self._input("action", None, game.actions.shape, game.actions.dtype, self.n)
         untouched = {name: shadows.read(tensor).handles for name, tensor in shared.items()}
         try:
             with self.tracer:
-                rules.keys = rng.episode_key_torch(rules.seeds, rules.episodes)
-                with HostReads(shadows):
+                self.runner.bind({"keys": rng.episode_key_torch(rules.seeds, rules.episodes)})
+                with HostReads(self.tracer):
                     outputs = call()
-        except (RuntimeError, IndexError) as error:
+        except Exception as error:
+            self.tracer.raise_refusal()
+            if not isinstance(error, RuntimeError | IndexError):
+                raise
             raise refusal(
                 f"the rules fail on a batch of {self.n}, so rows are not independent: {error}", line
             ) from error
+        self.tracer.raise_refusal()
         with self.tracer:
             keys = rng.episode_key_torch(rules.seeds, rules.episodes)
         untouched["keys"] = shadows.read(keys).handles
+        held = self.runner.held()
         for name, handles in untouched.items():
-            if not np.array_equal(shadows.read(getattr(rules, name)).handles, handles):
+            if not np.array_equal(shadows.read(held[name]).handles, handles):
                 raise refusal(f"the rules may not change self.{name}", origins.line_that_changes(game.rules, name))
         game.check_state(self.runner.state())
         return outputs
@@ -167,8 +192,9 @@ class Probe:
     def _record(self, phase: str, fields: Sequence[str], call: Callable[[], list[Tensor]]) -> Recording:
         outputs = self._run(phase, fields, call)
         line = origins.line_of_hook(self.game.rules, HOOKS[phase])
+        held = self.runner.held()
         return Recording(
-            state={name: self._row(getattr(self.runner.rules, name), line) for name in self.game.fields},
+            state={name: self._row(held[name], line) for name in self.game.fields},
             outputs=[self._row(tensor, line) for tensor in outputs],
             faults=[(self._fault_ids(happened, line), error) for happened, error in self.shadows.faults],
             conditions=[(np.unique(truth.handles // TAGS), origin) for truth, origin in self.shadows.conditions],
@@ -176,12 +202,19 @@ class Probe:
 
     def _expire(self) -> None:
         """Mark the last call's tensors as stale, each with the attribute that holds it, for the error to name."""
-        names = {
-            id(self.shadows.find(tensor)): name
-            for name, tensor in _tensor_attributes(self.runner.rules)
-            if name not in self._input_names
-        }
+        held = [*attributes_of(self.runner.rules).items(), *held_by(self.runner.rules)]
+        names = {id(self.shadows.find(value)): name for name, value in held if name not in self._field_attributes}
         self.shadows.expire(lambda shadow: names.get(id(shadow), ""))
+
+    def _refuse_numpy_views(self) -> None:
+        """A NumPy array over a field's memory shows the stand-in values, and the tracer never sees it read."""
+        arrays = [(name, value) for name, value in held_by(self.runner.rules) if isinstance(value, np.ndarray)]
+        for field in self.runner.held().values() if arrays else ():
+            start = storage_address(field)
+            for name, array in arrays:
+                if start <= array.ctypes.data < start + field.untyped_storage().nbytes():
+                    line = origins.line_that_changes(self.game.rules, name)
+                    raise refusal(f"self.{name} is a NumPy view of the state. Use the tensor itself", line)
 
     def _row(self, tensor: Tensor, line: str) -> np.ndarray:
         """The ids of any one row's elements, once all rows are seen to be alike."""
@@ -218,15 +251,3 @@ def uneven_rows(line: str) -> Exception:
         line,
         RowsInteract,
     )
-
-
-def _tensor_attributes(rules: object) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor that is an attribute, or an item of one, with the attribute's name."""
-    for name, value in vars(rules).items():
-        if isinstance(value, dict):
-            items = list(value.values())
-        elif isinstance(value, list | tuple):
-            items = list(value)
-        else:
-            items = [value]
-        yield from ((name, item) for item in items if isinstance(item, Tensor))

@@ -4,7 +4,7 @@ The rules run on real tensors with stand-in values. Each storage has a `Shadow`,
 Shadows are kept by storage and not by tensor, so views and in-place writes need no special handling.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from simulacrum.fuser.ir.nodes import KINDS, Kind, dtype_interval, is_float
 from simulacrum.fuser.tracing.origins import current_line, refusal
 from simulacrum.fuser.tracing.tape import MAX_ELEMENTS, TAGS, Cells, Tape, too_large
 from simulacrum.math.marks import marks
+from simulacrum.support.tensor_memory import overlaps_itself, storage_address, window
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Shadow:
     keepalive: Tensor  # So that no other storage takes this address.
     # A handle on the tape for each element of the storage. None while it holds constants, whose real values are true.
     handles: np.ndarray | None = None
+    dtype: torch.dtype | None = None  # What the handles stand for. A view may see the same bits as another dtype.
     # If it was computed from the rows' numbers, `torch.arange(n)`: the line that made those.
     row_numbers_line: str = ""
     # Whether it holds those numbers unchanged, so that it may still be used as an index.
@@ -58,6 +60,26 @@ def cast(cells: Cells, dtype: torch.dtype) -> Cells:
     return wrap(cells, dtype) if cells.kind == kind else cells.op("convert", kind=kind)
 
 
+def to_bits(x: Cells) -> Cells:
+    return x.op("to_bits", kind="int", attr=int(x.kind[1:]))
+
+
+def _check_reinterpretation(source: torch.dtype, target: torch.dtype) -> None:
+    """A byte other than 0 or 1 has no one meaning as a bool."""
+    if source != target and (source.itemsize != target.itemsize or target == torch.bool):
+        raise refusal(f"this views the bits of {source} as {target}, which cannot be fused. Convert with .to(dtype)")
+
+
+def _reinterpreted(cells: Cells, source: torch.dtype, target: torch.dtype) -> Cells:
+    """The same bits as another dtype of the same size."""
+    if source == target:
+        return cells
+    if is_float(cells.kind):
+        return to_bits(cells)
+    kind = kind_of(target)
+    return cells.op("from_bits", kind=kind, attr=8 * target.itemsize) if is_float(kind) else cast(cells, target)
+
+
 class Shadows:
     """The shadows of one probe's tensors, and the faults and conditions noted in the current call of a hook."""
 
@@ -70,11 +92,11 @@ class Shadows:
     def find(self, tensor: object) -> Shadow | None:
         if not isinstance(tensor, Tensor):
             return None
-        return self._by_storage.get(tensor.untyped_storage().data_ptr())
+        return self._by_storage.get(storage_address(tensor))
 
     def of(self, tensor: Tensor) -> Shadow:
         """The tensor's shadow, which is made if it has none."""
-        address = tensor.untyped_storage().data_ptr()
+        address = storage_address(tensor)
         return self._by_storage.setdefault(address, Shadow(tensor)) if address else Shadow(tensor)
 
     def is_traced(self, tensor: object) -> bool:
@@ -106,24 +128,38 @@ class Shadows:
             return self.tape.const(torch.tensor(value, dtype=widest, device="cpu").to(dtype).numpy(), kind_of(dtype))
         kind = kind_of(value.dtype)
         if self.is_traced(value):
-            cells = Cells(self.tape, self._window(value).copy(), kind)
+            stored = self.of(value).dtype
+            assert stored is not None
+            _check_reinterpretation(stored, value.dtype)
+            cells = Cells(self.tape, self._window(value).copy(), kind_of(stored))
+            cells = _reinterpreted(cells, stored, value.dtype)
         elif value.numel() > MAX_ELEMENTS * TAGS:
             raise too_large()
         else:
             cells = self.tape.const(self.concrete(value), kind)
-        return cells if dtype in (None, value.dtype) else cast(cells, dtype)
+        if dtype is None or dtype == value.dtype:
+            return cells
+        if is_float(kind) and kind_of(dtype) == "int" and self.is_traced(value):
+            # Every spelling that `rules/exact` knows has become `saturate` by now.
+            raise refusal("this turns floats into integers in a way that varies by device. Cast with .to(dtype) first")
+        return cast(cells, dtype)
 
     def write(self, tensor: Tensor, cells: Cells) -> Tensor:
         """Note that `tensor`, which may be a view of part of a storage, now holds `cells`."""
         shadow = self.of(tensor)
         if tensor.numel() == 0:
             return tensor
+        if overlaps_itself(tensor):
+            raise refusal("this writes to a view whose elements overlap, as after expand or unfold. Clone it first")
         if shadow.handles is None:
             whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
             covered = whole.numel() == tensor.numel()
             shadow.handles = np.zeros(whole.numel(), np.int64) if covered else self.read(whole).handles
+            shadow.dtype = tensor.dtype
             shadow.row_numbers_line = ""
-        self._window(tensor)[...] = cells.handles
+        assert shadow.dtype is not None
+        _check_reinterpretation(tensor.dtype, shadow.dtype)
+        self._window(tensor)[...] = _reinterpreted(cells, tensor.dtype, shadow.dtype).handles
         return tensor
 
     def tensor(self, cells: Cells, dtype: torch.dtype) -> Tensor:
@@ -159,10 +195,14 @@ class Shadows:
             constant = np.array([self.tape.entry_of(element).op == "const" for element in ids])
             shadow.handles[~constant[which]] = self.tape.input("hidden", "int", name, (), None).handles
 
+    def keep_only(self, values: Iterable[object]) -> None:
+        addresses = {storage_address(value) for value in values if isinstance(value, Tensor)}
+        self._by_storage = {address: x for address, x in self._by_storage.items() if address in addresses}
+        self.faults = []
+        self.conditions = []
+
     def _window(self, tensor: Tensor) -> np.ndarray:
         """A view of the storage's handles, laid out as `tensor` is."""
         handles = self.of(tensor).handles
         assert handles is not None
-        size = handles.itemsize
-        strides = [stride * size for stride in tensor.stride()]
-        return np.ndarray(tensor.shape, handles.dtype, handles, int(tensor.storage_offset()) * size, strides)
+        return window(handles, tensor)

@@ -1,27 +1,34 @@
 """Traces a game's hooks on two small batches, proves that rows are independent and alike, and gives the IR."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from simulacrum.errors import HiddenState, TooLarge
 from simulacrum.fuser.ir.builder import Builder
 from simulacrum.fuser.ir.nodes import MAX_SCALAR_FIELD, Condition, Node, Program, Routine, scalar_output, walk
-from simulacrum.fuser.tracing import origins, python_state
+from simulacrum.fuser.tracing import origins
+from simulacrum.fuser.tracing.batch_size import check_batch_size
 from simulacrum.fuser.tracing.lower import Lowering, scalar_cells
 from simulacrum.fuser.tracing.masks import check_masked_reset
 from simulacrum.fuser.tracing.origins import refusal
-from simulacrum.fuser.tracing.probe import HOOKS, Probe, Recording, first_divergence, uneven_rows
+from simulacrum.fuser.tracing.probe import HOOKS, Probe, Recording, first_divergence
+from simulacrum.fuser.tracing.surroundings import Surroundings
 from simulacrum.fuser.tracing.tape import MAX_OPERATIONS, Tape, too_large
+from simulacrum.rules import python_state
 from simulacrum.rules.game import Game
-from simulacrum.support.tensors import differing
 
 # Batch sizes. The second is the first of these that the rules do not use as the length of a `torch.arange`.
 _FIRST_PROBE = 3
 _SECOND_PROBES = (2, 5, 7, 11, 13, 17, 19, 23, 29, 31)
+# How much of a batch is played on the torch rules, at `make` and in an audit.
+_MAX_CHECKED_BYTES = 2**27
+_MAX_CHECKED_WORK = 2**30  # In elements computed.
 _VARIES = (
     "this computes something else each time it is called, from Python state or Python's random numbers. "
     "Keep what changes in state_tensors(), and draw with simulacrum.rng"
@@ -30,24 +37,30 @@ _SIZE_DEPENDENT = (
     "this computes something else each time the rules are built: it depends on the batch size, or on a table "
     "drawn without a seed. Do not use self.n as a value, and build random tables from a seeded generator"
 )
+# The recursion limit is the whole process's, so two threads would each restore the other's.
+_one_trace_at_a_time = threading.RLock()
 
 
-def trace(game: Game, build: Builder) -> Program:
+class Trace(NamedTuple):
+    program: Program
+    surroundings: Surroundings
+    checked_rows: int  # The batch size, or as many rows as the torch rules step in about a second.
+
+
+def trace(game: Game, build: Builder) -> Trace:
     """The IR of one instance of the game. Raises `FusionError` for rules that a kernel would not reproduce."""
     tape = Tape()
     with torch.inference_mode(False), _deep_recursion():
         first, second = _run_probes(game, tape)
-        outside_the_mask = second.partial_reset()
-        _check_constants_by_row(game, first, second)
-
         faults: list[Exception] = []
-        lowering = Lowering(tape, game, build, lambda name: _hidden_state(game, name, "carries data"))
+        lowering = _new_lowering(second, build)
         routines = {phase: _lower(lowering, calls[-1], faults) for phase, calls in second.recordings.items()}
         _check_python_state(game, second)
         _check_calls_agree(lowering, first, second, routines, faults)
-        unchosen = _lower(lowering, outside_the_mask, [])
+        check_masked_reset(second, lambda: _new_lowering(second, Builder()))
+        checked_rows = _rows_that_fit(game, tape)
+        check_batch_size(game, (first.n, second.n), checked_rows)
 
-    check_masked_reset(game, routines["step"], unchosen)
     _check_writes(game, routines)
     # With a legal mask, the probe put whether the action was legal after the step's own outputs.
     allowed = scalar_output(routines["step"].outputs.pop()) if game.masked else build.const(True, "bool")
@@ -64,7 +77,34 @@ def trace(game: Game, build: Builder) -> Program:
     roots = [root for routine in (program.reset, program.step, program.observe) for root in routine.roots()]
     if sum(not node.is_const for node in walk(roots)) > MAX_OPERATIONS:
         raise too_large(origins.line_of_hook(game.rules, "_step_impl"))
-    return program
+    surroundings = Surroundings(first, second, partial(_traces_alike, second))
+    second.release_memory()
+    return Trace(program, surroundings, checked_rows)
+
+
+def _new_lowering(probe: Probe, build: Builder) -> Lowering:
+    """For all that is on the tape so far."""
+    return Lowering(probe.tape, probe.game, build, lambda name: hidden_state_error(probe.game, name, "carries data"))
+
+
+def _rows_that_fit(game: Game, tape: Tape) -> int:
+    row_bytes = sum(spec.nbytes for spec in (*game.fields.values(), *game.outputs))
+    row_work = sum(entry.size for entry in tape.entries if entry.op != "const")
+    return min(game.num_envs, max(2, min(_MAX_CHECKED_BYTES // row_bytes, _MAX_CHECKED_WORK // row_work)))
+
+
+def _traces_alike(probe: Probe) -> bool:
+    """Whether the rules compute now what they did when they were first traced."""
+    try:
+        with _deep_recursion():
+            pairs = [(probe.recordings[phase][-1], probe.record(phase)) for phase in ("step", "reset", "observe")]
+            lowering = _new_lowering(probe, Builder())
+            faults: list[Exception] = []
+            return all(a.same_ids(b) or _lower(lowering, a, faults) == _lower(lowering, b, faults) for a, b in pairs)
+    except Exception:  # They did not raise before.
+        return False
+    finally:
+        probe.release_memory()
 
 
 def _run_probes(game: Game, tape: Tape) -> tuple[Probe, Probe]:
@@ -83,7 +123,7 @@ def _run_probes(game: Game, tape: Tape) -> tuple[Probe, Probe]:
     size = next((size for size in _SECOND_PROBES if size not in arange_lengths), _SECOND_PROBES[-1])
     second = Probe(game, tape, size, None)
     # Calls before and after a reset, so that anything carried from one to the next shows.
-    second.run(("step", "observe", "step", "reset", "observe", "step"))
+    second.run(("observe", "step", "observe", "step", "reset", "step"))
     if first_error is not None:
         raise first_error
     return first, second
@@ -93,7 +133,7 @@ def _check_python_state(game: Game, probe: Probe) -> None:
     if python_state.GENERATORS in probe.python_changes:
         raise refusal(_VARIES, origins.line_that_changes(game.rules, python_state.GENERATORS))
     if probe.python_changes:
-        raise _hidden_state(game, max(probe.python_changes), "changes")
+        raise hidden_state_error(game, probe.python_changes[0], "changes")
 
 
 def _check_calls_agree(
@@ -102,7 +142,8 @@ def _check_calls_agree(
     """A hook must compute the same thing on every call, and at either batch size."""
     for phase, calls in second.recordings.items():
         last = calls[-1]
-        for other, reason in ((calls[0], _VARIES), (first.recordings[phase][-1], _SIZE_DEPENDENT)):
+        others = [*((earlier, _VARIES) for earlier in calls[:-1]), (first.recordings[phase][-1], _SIZE_DEPENDENT)]
+        for other, reason in others:
             if not other.same_ids(last) and _lower(lowering, other, faults) != routines[phase]:
                 line = first_divergence(lowering.tape, other.arrays(), last.arrays())
                 raise refusal(reason, line or origins.line_of_hook(lowering.game.rules, HOOKS[phase]))
@@ -120,23 +161,7 @@ def _check_writes(game: Game, routines: dict[str, Routine]) -> None:
             raise refusal("the rules may not change self.seeds or self.episodes", line)
 
 
-def _check_constants_by_row(game: Game, one: Probe, other: Probe) -> None:
-    """A constant with an entry for each row can be uniform in a tiny batch and not in the real one."""
-    constants = one.constants()
-    others = other.constants()
-    by_row = [name for name, x in constants.items() if name in others and x.shape[:1] != others[name].shape[:1]]
-    if not by_row:
-        return
-    runner = game.runner(game.num_envs)
-    if not all(hasattr(runner.rules, name) for name in by_row):
-        runner.start(torch.ones(game.num_envs, dtype=torch.bool, device="cpu"))
-    for name in by_row:
-        rows = getattr(runner.rules, name).reshape(game.num_envs, -1)
-        if differing(rows, rows[:1]).any() and (rows != torch.arange(game.num_envs, device="cpu")[:, None]).any():
-            raise uneven_rows(origins.line_that_changes(game.rules, name))
-
-
-def _hidden_state(game: Game, name: str, verb: str) -> Exception:
+def hidden_state_error(game: Game, name: str, verb: str) -> Exception:
     if not name:
         return refusal(
             "a tensor kept outside the rules' own attributes carries data from one call to the next. "
@@ -155,12 +180,13 @@ def _hidden_state(game: Game, name: str, verb: str) -> Exception:
 @contextmanager
 def _deep_recursion() -> Iterator[None]:
     """Lowering recurses along the longest chain of operations."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 20 * MAX_OPERATIONS))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
+    with _one_trace_at_a_time:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, 20 * MAX_OPERATIONS))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
 
 
 def _lower(lowering: Lowering, recording: Recording, known_faults: list[Exception]) -> Routine:

@@ -1,6 +1,6 @@
 """Watches rules run on a tiny batch, and records on the tape every operation that depends on state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from simulacrum.errors import FusionError, RowsInteract
 from simulacrum.fuser.ir.nodes import COMPARISONS
-from simulacrum.fuser.tracing import aten, folds  # noqa: F401 (folds registers its handlers)
+from simulacrum.fuser.tracing import folds  # noqa: F401 (folds registers its handlers)
 from simulacrum.fuser.tracing.aten import OPERATORS, Call
 from simulacrum.fuser.tracing.indexing import INDEXERS, join_selection, select_by
 from simulacrum.fuser.tracing.origins import branching, current_line, refusal
 from simulacrum.fuser.tracing.shadows import Shadows, cast, kind_of
 from simulacrum.fuser.tracing.tape import TAGS, Cells
 from simulacrum.math.marks import marks, may_read_shapes
+from simulacrum.support.tensor_memory import storage_address, tensors_in
 from simulacrum.support.torch_internals import DispatchMode, writes_first_argument
 
 _Result = TypeVar("_Result")
@@ -39,6 +41,9 @@ _MOVES = (
     "reflection_pad2d",
     "reflection_pad3d",
 )
+# Views of part of an axis, with the position of the argument that names it.
+_CUTS = {"slice": 1, "select": 1, "narrow": 1, "unbind": 1, "unfold": 1, "split": 2, "split_with_sizes": 2}
+_TO_THE_END = 2**63 - 1
 # Row numbers that went through one of these may still be used as an index.
 _KEEP_ROW_NUMBERS = (*_MOVES, "clone", "_to_copy", "index", "index_select")
 _CONDITIONS = (*COMPARISONS, "gt", "ge", "any", "all")
@@ -49,22 +54,42 @@ _SIZE_QUERIES = ("__len__", "numel", "nelement", "size", "shape")
 _HOST_READS = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr")
 
 
-def _tensors(values: object) -> Iterator[Tensor]:
-    if isinstance(values, Tensor):
-        yield values
-    elif isinstance(values, list | tuple):
-        for value in values:
-            yield from _tensors(value)
+def _refuse_cut_of_selection(shadows: Shadows, x: Tensor, axis: int) -> None:
+    """What a mask has picked is traced at full length, so a place along that axis would mean another row."""
+    selection = shadows.selection(x)
+    if selection is not None and selection.shape[0] in x.shape and x.shape.index(selection.shape[0]) == axis % x.dim():
+        raise refusal(
+            "this takes some of the rows that a mask picked, and which those are depends on the other rows. "
+            "Use torch.where on whole tensors",
+            kind=RowsInteract,
+        )
+
+
+def _sliced_axes(index: object) -> list[int]:
+    """The axes to which an index gives an end. Those after an ellipsis count from the last."""
+    items = [item for item in (index if isinstance(index, tuple) else (index,)) if item is not None]
+    ellipsis = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
+    ends = [at for at, item in enumerate(items) if isinstance(item, slice) and item.stop is not None]
+    return [at if at < ellipsis else at - len(items) for at in ends]
 
 
 class HostReads(TorchFunctionMode):
     """Refuses the ways of looking at data that never reach ATen."""
 
-    def __init__(self, shadows: Shadows) -> None:
+    def __init__(self, tracer: "Tracer") -> None:
         super().__init__()
-        self.shadows = shadows
+        self.tracer = tracer
+        self.shadows = tracer.shadows
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            self._check(func, args)
+        except FusionError as error:
+            self.tracer.note_refusal(error)
+            raise
+        return func(*args, **(kwargs or {}))
+
+    def _check(self, func: Any, args: Any) -> None:
         name = getattr(func, "__name__", "")
         if name == "__get__":  # A property, such as `shape`.
             name = getattr(func.__self__, "__name__", "")
@@ -72,9 +97,12 @@ class HostReads(TorchFunctionMode):
             if self.shadows.is_traced(args[0]) or self.shadows.selection(args[0]):
                 raise branching()
             self.shadows.concrete(args[0])  # Refuses row numbers.
+            self.tracer.constants_read[storage_address(args[0])] = args[0]
+        if name in ("__getitem__", "__setitem__"):  # Torch drops a slice that covers the whole tiny batch.
+            for axis in _sliced_axes(args[1]):
+                _refuse_cut_of_selection(self.shadows, args[0], axis)
         if name in _SIZE_QUERIES and args and self.shadows.selection(args[0]) and not marks.may_read_shapes:
             raise branching()
-        return func(*args, **(kwargs or {}))
 
 
 class Tracer(DispatchMode):
@@ -90,17 +118,41 @@ class Tracer(DispatchMode):
         self.n = n
         self.arange_lengths = arange_lengths
         self.may_draw = False  # Whether torch's own random generator is allowed.
+        self.constants_read: dict[int, Tensor] = {}  # By storage.
+        self._refusal: FusionError | None = None
+
+    def note_refusal(self, error: FusionError) -> None:
+        self._refusal = self._refusal or error
+
+    def raise_refusal(self) -> None:
+        """Raise the first refusal since the last call of this, even if the rules' own `except` has caught it."""
+        error = self._refusal
+        self._refusal = None
+        if error is not None:
+            raise error
 
     @may_read_shapes
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        except FusionError as error:
+            self.note_refusal(error)
+            raise
+        except (ValueError, TypeError, AssertionError, KeyError, OverflowError) as error:
+            if any(map(self.shadows.is_traced, tensors_in(args))):  # Eager torch took the call, and a handler cannot.
+                unknown = Call(func.overloadpacket.__name__, self.shadows, None).unknown(", called this way,")
+                unknown.__cause__ = error
+                self.note_refusal(unknown)
+            raise
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         shadows = self.shadows
         name = func.overloadpacket.__name__
         in_place = bool(args) and writes_first_argument(func)
         if in_place and not name.startswith("__"):
             name = name.removesuffix("_")
         call = Call(name if func.namespace == "aten" else f"{func.namespace}.{name}", shadows, None)
-        inputs = list(_tensors([*args, *kwargs.values()]))
+        inputs = list(tensors_in([*args, *kwargs.values()]))
 
         if torch.Tag.nondeterministic_seeded in func.tags and not self.may_draw:
             raise refusal(
@@ -111,13 +163,12 @@ class Tracer(DispatchMode):
             made = func(*args, **kwargs)
             return made.zero_() if "empty" in name else made
         if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
-            if func is torch.ops.aten.view.dtype and shadows.is_traced(args[0]) and args[1] != args[0].dtype:
-                result = shadows.tensor(aten.reinterpret(call, *args), args[1])
-                shadows.of(result).selection = shadows.selection(args[0])
-                return result
+            self._check_view_of_selection(name, args)
             return self._watch_rows(func(*args, **kwargs))
 
         for tensor in inputs:
+            if not self.may_draw and not shadows.is_traced(tensor):
+                self.constants_read[storage_address(tensor)] = tensor
             join_selection(call, shadows.selection(tensor))
         if name in _SCALAR_READS:
             if call.selection or any(map(shadows.is_traced, inputs)):
@@ -133,10 +184,16 @@ class Tracer(DispatchMode):
             result = self._record(call, func, args, kwargs, in_place)
             if torch.Tag.pointwise not in func.tags:
                 self._watch_rows(result)
-        for tensor in _tensors(result):
+        for tensor in tensors_in(result):
             if call.selection is not None:
                 shadows.of(tensor).selection = call.selection
         return result
+
+    def _check_view_of_selection(self, name: str, args: Any) -> None:
+        takes_all = name == "slice" and args[2:3] in ((), (0,), (None,)) and args[3:] in ((), (_TO_THE_END,))
+        if name in _CUTS and not takes_all:
+            position = _CUTS[name]
+            _refuse_cut_of_selection(self.shadows, args[0], args[position] if len(args) > position else 0)
 
     def _record(self, call: Call, func: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
         """Run the operator's handler, and give a real result whose shadow holds what the handler computed."""
@@ -157,7 +214,7 @@ class Tracer(DispatchMode):
             result = func(*(torch.ones_like(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
         else:
             result = func(*args, **kwargs)
-        targets = list(_tensors(result))
+        targets = list(tensors_in(result))
         if targets[0].numel() == 0:
             return result
         call.dtype = targets[0].dtype
@@ -207,7 +264,7 @@ class Tracer(DispatchMode):
         for index in filter(self.shadows.is_traced, args[1]):
             select_by(call, index)
         result = func(args[0], [torch.ones_like(x) if self.shadows.is_traced(x) else x for x in args[1]])
-        self._track_row_numbers("index", args, list(_tensors(args)), result)
+        self._track_row_numbers("index", args, list(tensors_in(args)), result)
         return result
 
     def _track_row_numbers(self, name: str, args: Any, inputs: Sequence[Tensor], result: Any) -> None:
@@ -222,14 +279,14 @@ class Tracer(DispatchMode):
         indices: set[int] = set()
         if name in INDEXERS:
             index_arguments = args[1] if "put" in name else args[1:3]
-            indices = {id(index) for index in _tensors(index_arguments)}
+            indices = {id(index) for index in tensors_in(index_arguments)}
         for tensor in inputs:
             source = shadows.find(tensor)
             if source is None or not source.row_numbers_line:
                 continue
             only_indexes = source.is_row_numbers and id(tensor) in indices
             if not only_indexes:
-                for shadow in map(shadows.of, _tensors(result)):
+                for shadow in map(shadows.of, tensors_in(result)):
                     shadow.row_numbers_line = source.row_numbers_line
                     shadow.is_row_numbers = source.is_row_numbers and name in _KEEP_ROW_NUMBERS
 
@@ -237,7 +294,7 @@ class Tracer(DispatchMode):
         """Note the first line that takes rows out of order, since the mixing itself shows only later."""
         tape = self.shadows.tape
         if not tape.reordering_line and any(
-            self.shadows.is_traced(x) and not self._in_order(x) for x in _tensors(result)
+            self.shadows.is_traced(x) and not self._in_order(x) for x in tensors_in(result)
         ):
             tape.reordering_line = current_line()
         return result

@@ -1,5 +1,6 @@
 """The meanings of arithmetic, functions, casts and writes."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,8 @@ from simulacrum.rules.exact.mode import means
 from simulacrum.support.torch_internals import assert_on_device
 
 Operand = Tensor | float
+# The deterministic mode is the whole process's, so two threads would each restore the other's.
+_changing_mode = threading.RLock()
 
 
 def _any_float(*values: object) -> bool:
@@ -103,26 +106,53 @@ def _round(x: Tensor, *, decimals: int = 0) -> Any:
     return math.div((x * scale).round(), scale) if decimals > 0 else math.div(x, scale).round() * scale
 
 
-def _cast(x: object, dtype: object) -> Any:
-    """Floats to integers saturate. Every other cast is left to torch."""
+def _integer_dtype(target: object) -> torch.dtype | None:
+    """The integer dtype that `target` names, in any of torch's spellings."""
+    if isinstance(target, str) and target.endswith("Tensor"):  # As in "torch.cuda.LongTensor".
+        target = getattr(torch, target.rpartition(".")[2], None)
+    dtype = torch.int64 if target is int else getattr(target, "dtype", target)
     if not isinstance(dtype, torch.dtype) or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
-        return NotImplemented
-    if isinstance(x, Tensor) and x.is_floating_point():
+        return None
+    return dtype
+
+
+def saturated(x: object, target: object) -> Any:
+    """Floats to integers saturate. Every other cast is left to torch."""
+    dtype = _integer_dtype(target)
+    if dtype is not None and isinstance(x, Tensor) and x.is_floating_point():
         return primitives.saturate(x, dtype)
     return NotImplemented
 
 
-@means("to", "type", "type_as", "as_tensor")
-def _to(x: object, *args: Any, **kwargs: Any) -> Any:
-    targets = [target for target in (*args, *kwargs.values()) if not isinstance(target, bool)]
-    for target in targets:
-        result = _cast(x, target.dtype if isinstance(target, Tensor) else target)
-        if result is not NotImplemented:
-            devices = [
-                t.device if isinstance(t, Tensor) else t for t in targets if isinstance(t, Tensor | torch.device | str)
-            ]
-            return result.to(devices[0]) if devices else result
-    return NotImplemented
+def _conversion(stock: Callable[..., Tensor]) -> Callable[..., Any]:
+    """For a call that takes a tensor, and among its other arguments the dtype to give it."""
+
+    def meaning(x: object, *args: Any, **kwargs: Any) -> Any:
+        for target in (*args, *kwargs.values()):
+            integers = saturated(x, target)
+            if integers is not NotImplemented:
+                return stock(integers, *args, **kwargs)  # It may also name a device.
+        return NotImplemented
+
+    return meaning
+
+
+for _name in ("to", "type", "type_as"):
+    means(_name)(_conversion(lambda x, *args, _name=_name, **kwargs: getattr(x, _name)(*args, **kwargs)))
+means("as_tensor", "tensor")(_conversion(lambda x, dtype=None, device=None, **options: x.to(device)))
+means("asarray")(_conversion(lambda x, device=None, **options: x.to(device)))
+
+
+@means("new_tensor")
+def _new_tensor(x: Tensor, data: object, *, dtype: object = None, device: Any = None) -> Any:
+    integers = saturated(data, dtype or x.dtype)
+    return integers if integers is NotImplemented else integers.to(device or x.device)
+
+
+@means("__deepcopy__")
+def _deepcopy(x: Tensor, memo: dict[int, object]) -> Tensor:
+    """The stock call copies the storage, where the tracer cannot follow."""
+    return x.clone()
 
 
 for _name, _dtype in {
@@ -132,9 +162,9 @@ for _name, _dtype in {
     "char": torch.int8,
     "byte": torch.uint8,
 }.items():
-    means(_name)(lambda x, *, _dtype=_dtype: _cast(x, _dtype))
+    means(_name)(lambda x, *, _dtype=_dtype: saturated(x, _dtype))
 
-means("copy")(lambda x, source, non_blocking=False: _cast(source, x.dtype))
+means("copy")(lambda x, source, non_blocking=False: saturated(source, x.dtype))
 
 
 @contextmanager
@@ -143,19 +173,20 @@ def writes_in_order(x: Tensor) -> Iterator[None]:
 
     CUDA is left alone, because its deterministic mode waits for the host.
     """
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(before or int(x.is_cpu))
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
+    with _changing_mode:
+        before = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode(before or int(x.is_cpu))
+        try:
+            yield
+        finally:
+            torch.set_deterministic_debug_mode(before)
 
 
 @means("__setitem__")
 def _set_item(x: Tensor, index: Any, value: object) -> Any:
     if not isinstance(value, Tensor):
         return NotImplemented
-    cast = _cast(value, x.dtype)
+    cast = saturated(value, x.dtype)
     with writes_in_order(x):
         x[index] = value if cast is NotImplemented else cast
     return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from simulacrum.math.marks import marks
+from simulacrum.support.tensor_memory import storage_address
 
 _Meaning = TypeVar("_Meaning", bound=Callable[..., Any])
 
@@ -30,6 +31,9 @@ _IN_PLACE = {
     "__imod__": "remainder",
     "__ipow__": "pow",
 }
+_WRITING_OPERATORS = frozenset(
+    ("__setitem__", "__iadd__", "__isub__", "__imul__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
+)
 # Torch has several names for some parameters. A meaning uses the one on the right.
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "exponent": "other", "ord": "p"}
 _INEXACT = (torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
@@ -45,6 +49,9 @@ class ExactMode(TorchFunctionMode):
         in_place = name in _IN_PLACE
         if base not in MEANINGS and base.endswith("_"):
             base, in_place = base[:-1], True
+        ends_in_underscore = name.endswith("_") and not name.endswith("__") and name != "set_"
+        if ends_in_underscore or name in _WRITING_OPERATORS or "out" in kwargs:
+            args, kwargs = _apart_from_target(args, kwargs)
         meaning = MEANINGS.get(base)
         if meaning is None or any(isinstance(x, Tensor) and x.dtype in _INEXACT for x in args):
             return func(*args, **kwargs)
@@ -74,6 +81,26 @@ class ExactMode(TorchFunctionMode):
         if not torch.can_cast(result.dtype, out.dtype):
             raise RuntimeError(f"{name} gives {result.dtype}, which cannot be written to a {out.dtype} tensor")
         return out.copy_(result)
+
+
+def _apart_from_target(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The arguments of a write, with copies of those that share memory with what it writes to.
+
+    So every input is read before anything is written, as in NumPy. Torch's own result depends on the order of its loop.
+    """
+    out = kwargs.get("out")
+    target = out if out is not None else next(iter(args), None)
+    address = storage_address(target) if isinstance(target, Tensor) else 0
+    if not address:
+        return args, kwargs
+
+    def apart(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(apart, value))
+        return value.clone() if isinstance(value, Tensor) and storage_address(value) == address else value
+
+    kept = 0 if out is not None else 1
+    return (*args[:kept], *map(apart, args[kept:])), {k: v if k == "out" else apart(v) for k, v in kwargs.items()}
 
 
 def _accepts(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from simulacrum import math
 from simulacrum.math import primitives
+from simulacrum.rules.exact.elementwise import saturated
 from simulacrum.rules.exact.mode import MEANINGS, means
 
 Dims = int | Sequence[int] | None
@@ -35,9 +36,21 @@ def flatten_dims(x: Tensor, dim: Dims, keepdim: bool) -> tuple[Tensor, list[int]
     return x.permute(kept + reduced).reshape(*(x.shape[axis] for axis in kept), terms), shape
 
 
-def _reduction(fold: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+def _is_float(dtype: object) -> bool:
+    return dtype is float or getattr(dtype, "is_floating_point", False)
+
+
+def _reduction(
+    fold: Callable[[Tensor], Tensor], of_integers: Callable[..., Tensor] | None = None
+) -> Callable[..., Any]:
+    """`of_integers` is the stock reduction, for floats that the `dtype` argument casts to integers first."""
+
     def meaning(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
-        if not (dtype or x.dtype).is_floating_point or x.numel() == 0:
+        integers = saturated(x, dtype)
+        if of_integers is not None and integers is not NotImplemented:
+            terms, shape = flatten_dims(integers, dim, keepdim)
+            return of_integers(terms, -1, dtype=dtype).reshape(shape)
+        if not _is_float(dtype or x.dtype) or x.numel() == 0:
             return NotImplemented
         terms, shape = flatten_dims(x.to(dtype or x.dtype), dim, keepdim)
         return fold(terms).reshape(shape)
@@ -45,11 +58,11 @@ def _reduction(fold: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
     return meaning
 
 
-_sum = means("sum")(_reduction(math.sum))
+_sum = means("sum")(_reduction(math.sum, torch.sum))
 _mean = means("mean")(_reduction(lambda terms: math.div(math.sum(terms), terms.shape[-1])))
 _amax = means("amax")(_reduction(lambda terms: primitives.extreme(terms, True)))
 _amin = means("amin")(_reduction(lambda terms: primitives.extreme(terms, False)))
-means("prod")(_reduction(lambda terms: primitives.scan(terms, True)[..., -1]))
+means("prod")(_reduction(lambda terms: primitives.scan(terms, True)[..., -1], torch.prod))
 
 
 def _extreme(largest: bool) -> Callable[..., Any]:
@@ -74,14 +87,18 @@ means("min")(_extreme(largest=False))
 
 @means("cumsum")
 def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
-    return math.cumsum(x.to(dtype or x.dtype), dim) if (dtype or x.dtype).is_floating_point else NotImplemented
+    if _is_float(dtype or x.dtype):
+        return math.cumsum(x.to(dtype or x.dtype), dim)
+    integers = saturated(x, dtype)
+    return integers if integers is NotImplemented else integers.cumsum(dim, dtype=dtype)
 
 
 @means("cumprod")
-def _cumprod(x: Tensor, dim: int) -> Any:
-    if not x.is_floating_point():
-        return NotImplemented
-    return primitives.scan(x.movedim(dim, -1), True).movedim(-1, dim)
+def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    if not _is_float(dtype or x.dtype):
+        integers = saturated(x, dtype)
+        return integers if integers is NotImplemented else integers.cumprod(dim, dtype=dtype)
+    return primitives.scan(x.to(dtype or x.dtype).movedim(dim, -1), True).movedim(-1, dim)
 
 
 @means("var")

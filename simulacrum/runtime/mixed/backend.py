@@ -69,6 +69,8 @@ class MixedBackend(Backend):
             member.take_actions(actions)
         if actions.is_cpu:
             self._raise_if_bad(actions)
+        for member in self.active:  # Before any of them steps, so that a mismatch changes nothing.
+            member.backend.audit_if_due(member.actions)
         for member in self.active:
             member.step(final_obs, reward, terminated, truncated)
         final_env_id.copy_(self.ids)
@@ -126,6 +128,13 @@ class MixedBackend(Backend):
     def check(self) -> None:
         for member in self.members:
             member.backend.check()
+
+    def audit_if_due(self, actions: Tensor | None = None) -> None:
+        for member in self.active:
+            member.backend.audit_if_due()
+
+    def why_unsavable(self) -> str | None:
+        return next(filter(None, (member.backend.why_unsavable() for member in self.members)), None)
 
     def close(self) -> None:
         for member in self.members:

@@ -100,7 +100,7 @@ def mix(
         members.append(member)
         adapters.append(adapter_class(name, member.single_observation_space, member.single_action_space, sizes))
     backend = MixedBackend(_interface(members, adapters), [member._backend for member in members], ids.to(device))
-    why_unsavable = next((member._why_unsavable for member in members if not member.savable), None)
+    why_unsavable = next((member._why_unsavable for member in members if member._why_unsavable), None)
     return MixedEnv(backend, first_row, remake, why_unsavable)
 
 
