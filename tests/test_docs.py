@@ -3,7 +3,6 @@
 import importlib.util
 import re
 import shlex
-import sys
 
 import pytest
 from PIL import Image
@@ -72,7 +71,6 @@ def run_command(line):
 @pytest.mark.filterwarnings("error::UserWarning")  # Rules that do not fuse only warn.
 def test_the_tutorial_can_be_followed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())  # Loading a game adds its folder.
     printed = []
     for language, text in code_blocks(ROOT / "docs/tutorial.md"):
         if language == "diff":

@@ -1,10 +1,11 @@
 """Gymnasium ids. `import simulacrum` runs this, so it must not import torch."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from simulacrum.envs.registry import GAMES
+from simulacrum.envs.registry import GAMES, names_a_file
 
 if TYPE_CHECKING:
     from simulacrum.rules.batched import BatchedEnv
@@ -35,6 +36,8 @@ def register(
     >>> gymnasium.make("example/MoonPole-v0").unwrapped.core.params["gravity"]
     1.62
     """
+    if isinstance(rules, str) and names_a_file(rules):  # The id may be used from another working directory.
+        rules = os.path.join(os.getcwd(), os.path.expanduser(rules))
     gymnasium.register(
         id,
         entry_point="simulacrum.clients.gymnasium:GymnasiumEnv",

@@ -1,12 +1,10 @@
 """The built-in games by name, and users' own by `file.py:Class`. Nothing is imported until it is asked for."""
 
-import hashlib
 import importlib
-import importlib.util
-import sys
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
+
+from simulacrum.envs.files import import_file
 
 
 class BuiltInGame(NamedTuple):
@@ -47,10 +45,36 @@ ENGINES = {
 }
 
 
+class _Pinned(str):
+    """A `file.py:Class` that goes on meaning the module that it first loaded."""
+
+    module: str
+
+
+def pinned(env: Any) -> Any:
+    """`make`'s argument in a form that gives a copy the same game, after an edit or in another working directory."""
+    if isinstance(env, dict):
+        return {name: pinned(member) for name, member in env.items()}
+    if isinstance(env, list | tuple):
+        return [pinned(member) for member in env]
+    if type(env) is not str or not names_a_file(env):
+        return env
+    name = _Pinned(env)
+    name.module = import_file(Path(env.rpartition(":")[0])).__name__
+    return name
+
+
+def names_a_file(name: str) -> bool:
+    return name.rpartition(":")[0].endswith(".py")
+
+
 def load(path: str) -> Any:
     """The object that `module:name` or `file.py:name` names."""
     source, _, name = path.rpartition(":")
-    module = import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    if isinstance(path, _Pinned):
+        module = importlib.import_module(path.module)
+    else:
+        module = import_file(Path(source)) if names_a_file(path) else importlib.import_module(source)
     if not hasattr(module, name):
         raise ValueError(f"{source} defines no {name!r}")
     return getattr(module, name)
@@ -61,7 +85,7 @@ def rules_named(name: str) -> Any:
         return load(GAMES[name].rules)
     if name in ENGINES:
         raise ValueError(f"{name} runs on its makers' engine, so it has no torch rules and no kernel")
-    if not name.rpartition(":")[0].endswith(".py"):
+    if not names_a_file(name):
         raise ValueError(f"unknown env {name!r}: use one of {', '.join([*GAMES, *ENGINES])}, or file.py:Class")
     return load(name)
 
@@ -69,24 +93,3 @@ def rules_named(name: str) -> Any:
 def entry_of(rules: type) -> BuiltInGame | None:
     """Only for the very class: a subclass may have other rules."""
     return next((e for e in GAMES.values() if e.rules == f"{rules.__module__}:{rules.__qualname__}"), None)
-
-
-def import_file(path: Path) -> ModuleType:
-    """Runs the file's current text, with its folder on the path so that it can import its neighbours."""
-    path = path.expanduser().resolve()
-    if not path.is_file():
-        raise FileNotFoundError(f"no such file: {path}")
-    source = path.read_bytes()
-    name = f"simulacrum_rules_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

@@ -73,6 +73,7 @@ def make(
     n = whole_number(1 if num_envs is None else num_envs, "num_envs", 1)
     first_row = whole_number(first_row, "first_row", 0, 2**63 - n)
     device = resolve_device(device)
+    env = registry.pinned(env)
     make_alike = functools.partial(
         make,
         device=device,

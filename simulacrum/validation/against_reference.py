@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from simulacrum import math
-from simulacrum.envs import registry
+from simulacrum.envs import files, registry
 from simulacrum.rules.game import Game
 from simulacrum.rules.reference import ReferenceEnv
 from simulacrum.rules.runner import optional_hook
@@ -38,7 +38,7 @@ def find_reference(rules: type, given: type[ReferenceEnv] | str | None) -> type[
     if found is None and filename:
         beside = Path(filename).with_name("reference.py")
         if beside.is_file():
-            return _only_reference_in(registry.import_file(beside))
+            return _only_reference_in(files.import_file(beside))
     return found
 
 
