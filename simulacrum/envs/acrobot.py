@@ -10,6 +10,7 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.envs.pendulum import wrapped
+from simulacrum.envs.subclassing import respect_class_attributes
 from simulacrum.rules.batched import BatchedEnv, invariant
 from simulacrum.rules.canvas import BLUE, FAINT, ORANGE, Canvas
 from simulacrum.support.arguments import real_number
@@ -29,6 +30,7 @@ class Acrobot(BatchedEnv):
         self.observation_space = spaces.Box(-high, high)
         self.max_speeds = torch.tensor(MAX_SPEEDS, dtype=torch.float32, device=self.device)
         self.angles, self.speeds = self.t.new_zeros((2, n, 2), dtype=torch.float32)
+        respect_class_attributes(self, Acrobot)
 
     def _reset_instances(self, mask: Tensor) -> None:
         start = (rng.draw_uniform32_torch(self.keys[:, None], 0, 0, torch.arange(4, device=self.device)) - 0.5) * 0.2

@@ -9,12 +9,14 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
+from simulacrum.envs.subclassing import respect_class_attributes
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.canvas import BLUE, FAINT, ORANGE, Canvas
 from simulacrum.support.arguments import positive_number, real_number
 
 X_LIMIT = 2.4
 THETA_LIMIT = 12 * 2 * math.pi / 360
+FIELDS = ("x", "x_dot", "theta", "theta_dot")
 
 
 class Cartpole(BatchedEnv):
@@ -34,8 +36,8 @@ class Cartpole(BatchedEnv):
     ) -> None:
         super().__init__(n, **base)
         self.gravity = real_number(gravity, "gravity")
+        self.cart_mass = positive_number(cart_mass, "cart_mass")
         self.pole_mass = positive_number(pole_mass, "pole_mass")
-        self.total_mass = positive_number(cart_mass, "cart_mass") + self.pole_mass
         self.half_length = positive_number(half_length, "half_length")
         self.force = real_number(force, "force")
         self.dt = real_number(dt, "dt")
@@ -43,15 +45,21 @@ class Cartpole(BatchedEnv):
         self.action_space = spaces.Discrete(2)
         self.observation_space = spaces.Box(-high, high)
         self.x, self.x_dot, self.theta, self.theta_dot = self.t.new_zeros((4, n), dtype=torch.float32)
+        respect_class_attributes(self, Cartpole)
+
+    @property
+    def total_mass(self) -> float:
+        return self.cart_mass + self.pole_mass
 
     def _reset_instances(self, mask: Tensor) -> None:
-        for k, (name, old) in enumerate(self.state_tensors().items()):
-            setattr(self, name, torch.where(mask, (rng.draw_uniform32_torch(self.keys, 0, 0, k) - 0.5) * 0.1, old))
+        for k, name in enumerate(FIELDS):
+            start = (rng.draw_uniform32_torch(self.keys, 0, 0, k) - 0.5) * 0.1
+            setattr(self, name, torch.where(mask, start, getattr(self, name)))
 
     def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         moment = self.pole_mass * self.half_length
         mass = self.total_mass
-        force = torch.where(actions == 1, torch.full_like(self.x, self.force), -self.force)
+        force = torch.where(actions == 1, self.force, -self.force).float()
         sin, cos = self.theta.sin(), self.theta.cos()
         push = (force + moment * self.theta_dot**2 * sin) * (1 / mass)
         theta_acc = (self.gravity * sin - cos * push) / (self.half_length * 4 / 3 - moment / mass * cos**2)
@@ -69,7 +77,7 @@ class Cartpole(BatchedEnv):
     def paint(self, canvas: Canvas, state: dict[str, Any]) -> None:
         x = state["x"]
         theta = state["theta"]
-        length = 2 * self.half_length
+        length = 2 * state.get("half_length", self.half_length)  # A subclass may have one for each row.
         canvas.window(-X_LIMIT - 0.3, -0.5, X_LIMIT + 0.3, length + 0.6)
         canvas.line([(-X_LIMIT, -0.15), (X_LIMIT, -0.15)], 0.06, FAINT)
         canvas.box((x - 0.3, -0.12), (x + 0.3, 0.12), BLUE)

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from simulacrum.envs.subclassing import respect_class_attributes
 from simulacrum.rules.batched import BatchedEnv, invariant
 from simulacrum.rules.canvas import BACKGROUND, BLUE, RED, YELLOW, Canvas
 
@@ -53,6 +54,7 @@ class ConnectFour(BatchedEnv):
         super().__init__(n, **base)
         self.columns = torch.arange(COLUMNS, device=self.device)
         self.board = self.t.new_zeros((n, ROWS, COLUMNS), dtype=torch.int8)
+        respect_class_attributes(self, ConnectFour)
 
     def _reset_instances(self, mask: Tensor) -> None:
         self.board = self.board.masked_fill(mask[:, None, None], 0)

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
+from simulacrum.envs.subclassing import fix_attributes, respect_class_attributes
 from simulacrum.rules.batched import BatchedEnv, invariant
 from simulacrum.rules.canvas import BLUE, FAINT, GREEN, INK, RED, Canvas
 from simulacrum.support.arguments import flag, real_number, whole_number
@@ -75,11 +76,14 @@ class Forager(BatchedEnv):
         self.kinds = self.t.new_zeros((n, self.num_berries))
         self.alive = self.t.new_zeros((n, self.num_berries), dtype=torch.bool)
         self.energy = self.t.new_zeros(n, dtype=torch.float32)
+        respect_class_attributes(self, Forager)
 
     def _reset_instances(self, mask: Tensor) -> None:
         def for_each_berry(slot: Slot, n: int) -> Tensor:
             return rng.draw_randint_torch(self.keys[:, None], 0, slot, n, self.berry_numbers)
 
+        if not isinstance(self.berries, Tensor):  # `torch.where` would take a number, and lose it.
+            raise TypeError("self.berries holds their places. To set their number, pass `berries` to super().__init__")
         pos = [rng.draw_randint_torch(self.keys, 0, slot, self.grid) for slot in (Slot.AGENT_X, Slot.AGENT_Y)]
         places = [for_each_berry(slot, self.grid) for slot in (Slot.BERRY_X, Slot.BERRY_Y)]
         self.pos = torch.where(mask[:, None], torch.stack(pos, -1), self.pos)
@@ -149,10 +153,15 @@ class Forager(BatchedEnv):
     @invariant("energy_bounded_above")
     def _energy_bounded_above(self) -> Tensor:
         t = self.t.double()
-        max_energy = abs(self.start_energy) + self.num_berries * max(*self.gains, 0) + t * max(-self.step_cost, 0)
+        start = torch.zeros_like(t) + self.start_energy  # A subclass may have these two for each row.
+        refund = (t * -self.step_cost).clamp(min=0)
+        max_energy = start.abs() + self.num_berries * max(*self.gains, 0) + refund
         rounding = max_energy * t * 2.0**-22  # Two float32 roundings a step.
-        return self.energy <= max_energy + min(2 * self.start_energy, 0) + rounding
+        return self.energy <= max_energy + (2 * start).clamp(max=0) + rounding
 
     @invariant("fresh_episode")
     def _fresh_episode(self) -> Tensor:
         return (self.t != 0) | (self.alive.all(-1) & (self.energy == self.start_energy))
+
+
+fix_attributes(Forager, "num_berries", "gains", "see_berries")

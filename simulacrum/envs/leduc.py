@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
+from simulacrum.envs.subclassing import respect_class_attributes
 from simulacrum.rules.batched import BatchedEnv, invariant
 from simulacrum.rules.canvas import BACKGROUND, BLUE, FAINT, INK, YELLOW, Canvas
 
@@ -48,6 +49,7 @@ class Leduc(BatchedEnv):
         self.raises = self.t.new_zeros(n)
         self.moves = self.t.new_zeros(n)
         self.to_move = self.t.new_zeros(n)
+        respect_class_attributes(self, Leduc)
 
     def _reset_instances(self, mask: Tensor) -> None:
         first, second, public = (rng.draw_randint_torch(self.keys, 0, k, 6 - k) for k in range(3))
@@ -55,7 +57,8 @@ class Leduc(BatchedEnv):
         for dealt in (torch.minimum(first, second), torch.maximum(first, second)):
             public = public + (public >= dealt)
         fresh: dict[str, Tensor | int] = {"cards": torch.stack([first, second, public], 1), "chips": 1}
-        for name, old in self.state_tensors().items():
+        for name in FIELDS:
+            old = getattr(self, name)
             setattr(self, name, torch.where(mask.view(-1, *[1] * (old.dim() - 1)), fresh.get(name, 0), old))
 
     def _step_impl(self, actions: Tensor) -> tuple[Tensor, Tensor]:

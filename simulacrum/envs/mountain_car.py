@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
+from simulacrum.envs.subclassing import respect_class_attributes
 from simulacrum.rules.batched import BatchedEnv, invariant
 from simulacrum.rules.canvas import FAINT, GREEN, ORANGE, Canvas
 from simulacrum.support.arguments import real_number
@@ -30,6 +31,7 @@ class MountainCar(BatchedEnv):
         self.action_space = spaces.Discrete(3)
         self.observation_space = spaces.Box(low, high)
         self.position, self.velocity = self.t.new_zeros((2, n), dtype=torch.float32)
+        respect_class_attributes(self, MountainCar)
 
     def _reset_instances(self, mask: Tensor) -> None:
         self.position = torch.where(mask, rng.draw_uniform32_torch(self.keys, 0, 0) * 0.2 - 0.6, self.position)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simulacrum import rng
+from simulacrum.envs.subclassing import respect_class_attributes
 from simulacrum.rules.batched import BatchedEnv, invariant
 from simulacrum.rules.canvas import BLUE, ORANGE, Canvas
 from simulacrum.support.arguments import positive_number, real_number
@@ -28,13 +29,22 @@ class Pendulum(BatchedEnv):
 
     def __init__(self, n: int, *, gravity: float = 10.0, mass: float = 1.0, length: float = 1.0, **base: Any) -> None:
         super().__init__(n, **base)
-        length = positive_number(length, "length")
-        self.pull = 3 * real_number(gravity, "gravity") / (2 * length)
-        self.leverage = 3 / (positive_number(mass, "mass") * length * length)
+        self.gravity = real_number(gravity, "gravity")
+        self.mass = positive_number(mass, "mass")
+        self.length = positive_number(length, "length")
         high = np.array([1, 1, MAX_SPEED], np.float32)
         self.action_space = spaces.Box(-MAX_TORQUE, MAX_TORQUE, (1,))
         self.observation_space = spaces.Box(-high, high)
         self.theta, self.theta_dot = self.t.new_zeros((2, n), dtype=torch.float32)
+        respect_class_attributes(self, Pendulum)
+
+    @property
+    def pull(self) -> float:
+        return 3 * self.gravity / (2 * self.length)
+
+    @property
+    def leverage(self) -> float:
+        return 3 / (self.mass * self.length * self.length)
 
     def _reset_instances(self, mask: Tensor) -> None:
         place = rng.draw_uniform32_torch(self.keys, 0, 0, index=0) * 2 - 1

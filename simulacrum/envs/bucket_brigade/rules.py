@@ -1,5 +1,6 @@
 """The game itself."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from enum import IntEnum
 from functools import partial
@@ -13,7 +14,8 @@ from torch import Tensor
 from simulacrum import math, rng
 from simulacrum.envs.bucket_brigade import picture, players
 from simulacrum.envs.bucket_brigade.players import BURNING, RUINED, SAFE
-from simulacrum.envs.bucket_brigade.scenarios import parameters
+from simulacrum.envs.bucket_brigade.scenarios import Parameters, parameters
+from simulacrum.envs.subclassing import fix_attributes, respect_class_attributes
 from simulacrum.math.primitives import top_bits
 from simulacrum.rules.batched import BatchedEnv, invariant
 from simulacrum.rules.canvas import Canvas
@@ -48,6 +50,8 @@ class BucketBrigade(BatchedEnv):
             n, **{name: overrides.pop(name) for name in ("debug", "failures_dir", "device") if name in overrides}
         )
         self.p = p = parameters(scenario, num_agents, **overrides)
+        for name, value in {"scenario": scenario, **vars(p)}.items():
+            setattr(self, name, value)  # The rules read `p`. These make a subclass's change an error.
         self.single_agent = flag(single_agent, "single_agent")
         self.two_phase = p.commitment_mode == "two_phase"
         self.continuous = p.extinguish_mode == "continuous"
@@ -99,6 +103,7 @@ class BucketBrigade(BatchedEnv):
         self.round1 = self.t.new_zeros((n, agents))
         self.night = self.t.new_zeros(n)
         self.phase = self.t.new_zeros(n)
+        respect_class_attributes(self, BucketBrigade)
 
     def _observation_space(self) -> spaces.Box:
         agents = self.p.num_agents
@@ -285,3 +290,7 @@ class BucketBrigade(BatchedEnv):
             [self.houses == RUINED, self.progress != 0, self.last_actions.flatten(1) != 0, self.round1 != 0], 1
         )
         return (self.t != 0) | ~marks.any(1)
+
+
+fix_attributes(BucketBrigade, "p", "scenario", "single_agent", "two_phase", "continuous", "size")
+fix_attributes(BucketBrigade, *(field.name for field in dataclasses.fields(Parameters)))
