@@ -40,6 +40,7 @@ DRAW_DOMAIN = 0xD4A45EEDD4A45EED
 ROW_DOMAIN = 0xB47C45EEDB47C45E
 
 Word = int | Tensor
+IntOrTensor = Word  # Orbitope/simulacrum's name for it.
 
 
 def _word(value: Word) -> Word:
@@ -64,6 +65,11 @@ def _count(n: Word) -> Any:
     if not isinstance(n, Tensor) and not 1 <= operator.index(n) < 2**63:
         raise ValueError(f"a draw among n values needs 1 <= n < 2**63, got {n}")
     return _word(n)
+
+
+def uint64_to_int64(u: int) -> int:
+    """The number that an int64 tensor holds for these 64 bits, to compare a scalar key or draw with a `_torch` one."""
+    return signed(operator.index(u))
 
 
 def key_prefix() -> int:

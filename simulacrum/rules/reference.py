@@ -51,9 +51,10 @@ class ReferenceEnv(ABC):
     # Optional. `validate` requires the rules to truncate at the same step.
     max_steps: int | None = None
 
-    def seed_episode(self, seed: int, episode: int = 0) -> None:
-        """Set `self.key`, from which all of this episode's draws come."""
+    def seed_episode(self, seed: int, episode: int = 0) -> int:
+        """Set and return `self.key`, from which all of this episode's draws come."""
         self.key = rng.episode_key(seed, episode)
+        return self.key
 
     @abstractmethod
     def reset(self, seed: int, episode: int = 0) -> Any:

@@ -7,6 +7,7 @@ import torch
 
 from simulacrum import rng
 from simulacrum.math import primitives
+from simulacrum.reference.cartpole import CartpoleReference
 
 # From Orbitope/simulacrum's scalar implementation.
 KNOWN = [
@@ -113,3 +114,9 @@ def test_permutation():
     distinct, counts = orders.unique(dim=0, return_counts=True)
     assert len(distinct) == 24 and (distinct.sort().values == torch.arange(4)).all()
     assert 730 < counts.min() <= counts.max() < 940
+
+
+def test_scalar_bits_as_a_tensor_holds_them():
+    assert [rng.uint64_to_int64(x) for x in (5, 2**63, np.uint64(2**64 - 1), 2**64 + 1)] == [5, -(2**63), -1, 1]
+    key = CartpoleReference().seed_episode(KNOWN[1]["seed"], KNOWN[1]["episode"])
+    assert rng.uint64_to_int64(key) == rng.episode_key_torch(word(KNOWN[1]["seed"]), KNOWN[1]["episode"]).item()
