@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from simulacrum.clients import rendering
 from simulacrum.clients.batch import ArrayObservation, Batch, Seed, first_info, row_of
+from simulacrum.clients.options import refuse_reset_options
 from simulacrum.rules.batched import BatchedEnv
 
 _NO_LIMIT = 2**62
@@ -77,6 +78,8 @@ class GymnasiumEnv(gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ArrayObservation, dict[str, Any]]:
+        if options is not None:
+            refuse_reset_options(options)
         batch = self._batch
         obs = batch.reset(_prepare_seed(self, batch, seed))
         if self.render_mode == "human":
@@ -166,6 +169,7 @@ class GymnasiumVectorEnv(VectorEnv):
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[ArrayObservation, dict[str, Any]]:
         """`seed` is an int for the batch, or a list with one for each row. `options["reset_mask"]` chooses rows."""
+        refuse_reset_options(options, known=("reset_mask",))
         batch = self._batch
         rows = (options or {}).get("reset_mask")
         if rows is not None:

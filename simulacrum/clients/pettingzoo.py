@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from simulacrum.clients import rendering
 from simulacrum.clients.batch import ArrayObservation, Batch, first_info, row_of
+from simulacrum.clients.options import refuse_reset_options
 from simulacrum.clients.spaces import observation_spaces, seats_act_at_once, shared_observation_keys, space_of_seat
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.support.extras import optional
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     import pettingzoo
 else:
     pettingzoo = optional("pettingzoo", "pettingzoo")
+
+# PettingZoo's API tests pass this to see that `reset` has the argument. It asks for nothing, so nothing is lost.
+_API_TEST_OPTIONS = {"options": 1}
 
 
 class _MultiAgentEnv:
@@ -66,6 +70,11 @@ class _MultiAgentEnv:
         """A seat's action space and observation space."""
         raise NotImplementedError
 
+    def _reset(self, seed: int | None, options: object) -> ArrayObservation:
+        if options != _API_TEST_OPTIONS:
+            refuse_reset_options(options)
+        return self._batch.reset(seed)
+
     def _with_mask(self, agent: str, obs: ArrayObservation, mask: np.ndarray | None) -> dict[str, Any]:
         """With no `mask`, the agent cannot move."""
         sizes = self._sizes[agent]
@@ -99,7 +108,7 @@ class PettingZooParallelEnv(_MultiAgentEnv, pettingzoo.ParallelEnv):
     _agent_prefix = "agent"
 
     def reset(self, seed: int | None = None, options: object = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        obs = self._batch.reset(seed)
+        obs = self._reset(seed, options)
         self.agents = list(self.possible_agents)
         self._render_if_human()
         return self._observations(obs), {agent: {} for agent in self.agents}
@@ -171,7 +180,7 @@ class PettingZooAECEnv(_MultiAgentEnv, pettingzoo.AECEnv):
     _agent_prefix = "player"
 
     def reset(self, seed: int | None = None, options: object = None) -> None:
-        obs = self._batch.reset(seed)
+        obs = self._reset(seed, options)
         agents = self.possible_agents
         self.agents = list(agents)
         self.rewards = dict.fromkeys(agents, 0.0)

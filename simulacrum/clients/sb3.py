@@ -10,6 +10,7 @@ import torch
 from gymnasium import Space, spaces
 
 from simulacrum.clients.batch import ArrayObservation, Batch, row_of
+from simulacrum.clients.options import refuse_reset_options
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.support.extras import optional
 
@@ -66,6 +67,11 @@ class SB3VecEnv(VecEnv):
         """Seeds the next reset. It is hashed with each row's number, so runs with nearby seeds share no row."""
         self._seed = int(np.random.randint(2**32, dtype=np.int64)) if seed is None else seed
         return [self._seed] * self.num_envs
+
+    def set_options(self, options: list[dict] | dict | None = None) -> None:
+        """A reset has no options, so any that is given is an error."""
+        for of_row in options if isinstance(options, list | tuple) else [options]:
+            refuse_reset_options(of_row)
 
     def reset(self) -> ArrayObservation:
         obs = self._batch.reset(self._seed)

@@ -1,22 +1,26 @@
 """TorchRL's `EnvBase`."""
 
+import sys
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from simulacrum.backends.base import by_row
+from simulacrum.clients.options import refuse_reset_options
 from simulacrum.clients.torchrl_format import FLAGS, Entries, TensorDict, TensorDictFormat
-from simulacrum.contract.outputs import Observation
+from simulacrum.contract.outputs import Observation, Step
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.runtime.factory import make
 from simulacrum.support.devices import resolve_device
 from simulacrum.support.extras import optional
 
 if TYPE_CHECKING:
-    from torchrl.envs import EnvBase
+    from torchrl.envs import EnvBase, Transform
 else:
     EnvBase = optional("torchrl.envs", "torchrl").EnvBase
+    Transform = optional("torchrl.envs", "torchrl").Transform
 
 
 class _Latest:
@@ -28,6 +32,8 @@ class _Latest:
         self.info: dict[str, Tensor] = {}
         # bool[N, 1], or None for no rows: where an episode has begun that no reset has shown yet.
         self.unshown: Tensor | None = None
+        # The latest step since seeding: as the env gave it, or as it was shown if some rows sat it out.
+        self.step: Step | TensorDict | None = None
 
 
 class TorchRLEnv(EnvBase):
@@ -38,7 +44,8 @@ class TorchRLEnv(EnvBase):
         num_envs: The number of instances.
         options: Passed to `simulacrum.make`. The env that it gives is the attribute `core`.
 
-    The kernel starts a finished row's next episode itself, so resetting that row only shows it.
+    The kernel starts a finished row's next episode itself, so resetting that row only shows it. Within a transform
+    that takes several steps, such as `FrameSkipTransform`, a finished row waits with no reward until the last of them.
 
     >>> env = TorchRLEnv("cartpole", 8)
     >>> env.rollout(3)["next", "observation"].shape
@@ -92,13 +99,19 @@ class TorchRLEnv(EnvBase):
         if seed is not None:
             obs, info = self.core.reset(seed)
             self._remember(obs, info, unshown=~self._all_false)
+            self._latest.step = None
 
     def _reset(self, tensordict: TensorDict | None = None, **kwargs: Any) -> TensorDict:
+        if not kwargs.get("set_state"):  # TorchRL may pass its default on.
+            kwargs.pop("set_state", None)
+        refuse_reset_options(kwargs, known=("seed",))
         requested = None if tensordict is None else tensordict.get("_reset", None)
         chosen = ~self._all_false if requested is None else requested.to(self.device).reshape(-1, 1)
         unshown = self._unshown_rows()
         to_reset = chosen & ~unshown
-        if to_reset.any() or self._latest.obs is None:
+        if kwargs.get("seed") is not None:
+            obs, info = self.core.reset(kwargs["seed"], mask=None if chosen.all() else chosen[:, 0])
+        elif to_reset.any() or self._latest.obs is None:
             obs, info = self.core.reset(mask=None if to_reset.all() else to_reset[:, 0])
         else:
             obs, info = self._latest.obs, self._latest.info
@@ -111,20 +124,30 @@ class TorchRLEnv(EnvBase):
 
     def _step(self, tensordict: TensorDict) -> TensorDict:
         stepped = tensordict.get("_step", None)
+        latest = self._latest.step
+        if latest is not None and _may_be_repeated_step() and self._unshown_rows().any():
+            playing = ~self._unshown_rows()[:, 0]
+            repeated = latest if isinstance(latest, TensorDict) else self._as_next(latest, mover=None)[0]
+            return self._play_some(tensordict, playing if stepped is None else playing & stepped.reshape(-1), repeated)
         if stepped is not None:
-            return self._play_some(tensordict, stepped.reshape(-1))
+            return self._play_some(tensordict, stepped.reshape(-1), self._skip_tensordict(tensordict))
         after, _, _ = self._play(self._actions_in(tensordict))
         return after
 
     def _play(self, actions: Tensor) -> tuple[TensorDict, dict[str, Tensor], Tensor]:
+        mover = self._latest.info.get("player") if self._format.turn_based else None
+        step = self._latest.step = self.core.step(actions)
+        after, extras, done = self._as_next(step, mover)
+        self._remember(step.obs, step.info, unshown=done)
+        return after, extras, done
+
+    def _as_next(self, step: Step, mover: Tensor | None) -> tuple[TensorDict, dict[str, Tensor], Tensor]:
         """Returns what goes under "next", and the extras and the done flags in that."""
         format = self._format
-        mover = self._latest.info.get("player") if format.turn_based else None
-        obs, rewards, terminated, truncated, info = self.core.step(actions)
+        _, rewards, terminated, truncated, info = step
         terminated = terminated.unsqueeze(1)
         truncated = truncated.unsqueeze(1)
         done = terminated | truncated
-        self._remember(obs, info, unshown=done)
 
         final_situation = {}
         if "legal_mask" in info:  # The env keeps no final mask, so that one allows everything.
@@ -137,8 +160,8 @@ class TorchRLEnv(EnvBase):
             entries["info"] = format.tensordict(extras)
         return format.pack(info["final_obs"], final_situation, entries, format.reward(rewards, mover)), extras, done
 
-    def _play_some(self, tensordict: TensorDict, stepped: Tensor) -> TensorDict:
-        """The rows outside bool[N] `stepped` ignore their actions, keep their state, and repeat `tensordict`."""
+    def _play_some(self, tensordict: TensorDict, stepped: Tensor, repeated: TensorDict) -> TensorDict:
+        """The rows outside bool[N] `stepped` keep their state, and show `repeated` with no reward."""
         core = self.core
         held = ~stepped
         unshown_before = self._unshown_rows()
@@ -151,7 +174,12 @@ class TorchRLEnv(EnvBase):
         obs, info = core.restore(saved, held)
         self._remember(obs, info, unshown=torch.where(held[:, None], unshown_before, done))
         keys = after.keys(include_nested=True, leaves_only=True)
-        return after.where(stepped, self._skip_tensordict(tensordict).select(*keys))
+        after = after.where(stepped, repeated.select(*keys))
+        for key in (self.reward_key, ("info", "rewards")):
+            if key in keys:
+                after.set(key, after[key].masked_fill(by_row(held, after[key]), 0))
+        self._latest.step = after.copy()  # Transforms replace its entries.
+        return after
 
     def _actions_in(self, tensordict: TensorDict) -> Tensor:
         format = self._format
@@ -179,6 +207,23 @@ class TorchRLEnv(EnvBase):
         if extras:
             entries["info"] = self._format.tensordict(extras)
         return self._format.pack(self._latest.obs, self._latest.info, entries)
+
+
+def _may_be_repeated_step() -> bool:
+    """Whether this step may be one that a transform takes itself, with no reset after the step before.
+
+    It is read from the call stack because TorchRL has no way to tell an env. The input looks like that of a caller
+    who steps on past an episode's end, and who must get the next episode.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        name = frame.f_code.co_name
+        if name in ("_step", "_inv_call") and isinstance(frame.f_locals.get("self"), Transform):
+            return True
+        if name.startswith("_run_worker_pipe"):  # A `ParallelEnv`'s transforms are in another process.
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _unshared(value: Tensor | TensorDict) -> Tensor | TensorDict:

@@ -314,3 +314,13 @@ def test_rules_that_cannot_be_saved_still_idle():
     assert not env.core.savable and length(env) == 6
     obs, reward, *_ = env.step(np.ones((2, 2)))
     assert not reward.any() and same(env.step(np.zeros((2, 2)))[0]["pos"], obs["pos"])
+
+
+@pytest.mark.parametrize("make", [gymnasium.make, gymnasium.make_vec])
+def test_unknown_reset_options_are_refused(make):
+    env = make("simulacrum/CartPole-v0", backend="torch")
+    env.reset(seed=0, options={})
+    with pytest.raises(ValueError, match="no option 'low'"):
+        env.reset(options={"low": -0.001, "high": 0.001})
+    with pytest.raises(TypeError, match="must be a dict"):
+        env.reset(options=["low"])

@@ -126,3 +126,11 @@ def test_spaces_and_misuse():
         PettingZooAECEnv(Bids)
     with pytest.raises(ValueError, match="use the Gymnasium client"):
         PettingZooParallelEnv("cartpole")
+
+
+@pytest.mark.parametrize(("client", "rules"), [(PettingZooAECEnv, "leduc"), (PettingZooParallelEnv, Bids)])
+def test_reset_options_are_refused(client, rules):
+    env = client(rules, backend="torch")
+    env.reset(options={})
+    with pytest.raises(ValueError, match="no option 'first_player'"):
+        env.reset(options={"first_player": 1})

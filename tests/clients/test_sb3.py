@@ -99,3 +99,12 @@ def test_attributes_methods_and_rendering():
     assert env.action_space == spaces.MultiDiscrete([3, 2, 3, 2]) and env.has_attr("action_masks")
     env.reset()
     assert_same(env.get_attr("action_masks")[1](), env.env_method("action_masks", indices=1)[0])
+
+
+def test_reset_options_are_refused():
+    envs = VecMonitor(SB3VecEnv("cartpole", 2, backend="torch"))
+    for nothing in (None, {}, [{}, {}]):
+        envs.set_options(nothing)
+    for options in ({"low": 0}, [{}, {"low": 0}]):
+        with pytest.raises(ValueError, match="no option 'low'"):
+            envs.set_options(options)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -5,12 +7,24 @@ pytest.importorskip("torchrl")
 
 from tensordict import TensorDict
 from torchrl import collectors
-from torchrl.envs import ActionMask, DoubleToFloat, EnvBase, RewardSum, StepCounter, check_env_specs
+from torchrl.envs import (
+    ActionMask,
+    Compose,
+    DoubleToFloat,
+    EnvBase,
+    FrameSkipTransform,
+    MultiAction,
+    ParallelEnv,
+    RewardSum,
+    StepCounter,
+    TransformedEnv,
+    check_env_specs,
+)
 
 import simulacrum
 from simulacrum.clients.torchrl import TorchRLEnv
 
-from ..helpers import assert_same
+from ..helpers import assert_same, random_actions
 from .test_common import GAMES, Bids, Drift, OpenBids, Record, shared_kernels  # noqa: F401
 
 Collector = getattr(collectors, "Collector", None) or collectors.SyncDataCollector
@@ -132,3 +146,75 @@ def test_misuse():
     with pytest.raises(ValueError, match=r"device|cpu"):
         env.to("meta")
     assert env.to("cpu") is env
+
+
+def single_rows(rules, n, **options):
+    envs = [simulacrum.make(rules, 1, first_row=row, backend="torch", **options) for row in range(n)]
+    for env in envs:
+        env.reset(seed=0)
+    return envs
+
+
+@pytest.mark.parametrize("way", ["skip", "nested skips", "stacked actions"])
+@pytest.mark.parametrize("rules", ["cartpole", Drift])
+def test_several_steps_at_once_stop_at_an_episodes_end(rules, way):
+    transforms = {
+        "skip": [FrameSkipTransform(4)],
+        "nested skips": [FrameSkipTransform(2), FrameSkipTransform(2)],
+        "stacked actions": [MultiAction()],
+    }
+    env = TransformedEnv(TorchRLEnv(rules, 6, backend="torch"), Compose(*transforms[way]))
+    env.set_seed(0)
+    root, rows, cut_short = env.reset(), single_rows(rules, 6), 0
+    for actions in random_actions(env.core, 8):
+        given = torch.stack([actions] * 4, 1) if way == "stacked actions" else actions
+        td, root = env.step_and_maybe_reset(root.set("action", given))
+        for row, bare in enumerate(rows):
+            steps = [bare.step(actions[row, None])]
+            while len(steps) < 4 and not (steps[-1].terminated | steps[-1].truncated):
+                steps.append(bare.step(actions[row, None]))
+            cut_short += len(steps) < 4
+            last, after = steps[-1], td["next"][row : row + 1]
+            rewards = [step.reward for step in steps] + [torch.zeros_like(last.reward)] * (4 - len(steps))
+            if way == "nested skips":
+                rewards = [sum(rewards[:2]), sum(rewards[2:])]
+            assert_same(after["reward"].flatten(), torch.cat(rewards) if way == "stacked actions" else sum(rewards))
+            assert_same([after["terminated"][0], after["truncated"][0]], [last.terminated, last.truncated])
+            assert_same([observation(after), observation(root[row : row + 1])], [last.info["final_obs"], last.obs])
+    assert cut_short
+
+
+def test_frame_skip_with_rows_left_out():
+    env = TorchRLEnv("cartpole", 16, backend="torch").append_transform(FrameSkipTransform(3))
+    env.set_seed(0)
+    run = env.rollout(
+        50, lambda td: td.set("action", torch.ones(16).long()), break_when_any_done=False, break_when_all_done=True
+    )
+    state = env.core.state_dict()
+    assert run["next", "done"][:, -1].all() and (state["episodes"] == 1).all() and not state["t"].any()
+
+
+def test_frame_skip_around_worker_processes():
+    workers = ParallelEnv(1, partial(TorchRLEnv, "cartpole", 2, max_steps=2, backend="torch"))
+    env = TransformedEnv(workers, FrameSkipTransform(3))
+    try:
+        after = env.rollout(3, break_when_any_done=False)["next"]
+    finally:
+        env.close()
+    assert after["truncated"].all() and (after["reward"] == 2).all()
+
+
+def test_a_caller_may_step_on_past_an_end():
+    env = TorchRLEnv("cartpole", 2, max_steps=2, backend="torch").append_transform(StepCounter())
+    root = env.reset()
+    ends = [env.rand_step(root.copy())["next", "done"].all().item() for _ in range(4)]
+    assert ends == [False, True, False, True]
+
+
+def test_the_keywords_of_reset_are_honoured_or_refused():
+    env = TorchRLEnv("cartpole", 3, backend="torch").append_transform(StepCounter())
+    assert_same(observation(env.reset(seed=4)), simulacrum.make("cartpole", 3, backend="torch").reset(seed=4)[0])
+    with pytest.raises(ValueError, match="no option 'low'"):
+        env.reset(low=0)
+    with pytest.raises(TypeError, match="no parameter 'frame_skip'"):
+        TorchRLEnv("cartpole", 3, frame_skip=2)
