@@ -79,6 +79,7 @@ def make(
     device = resolve_device(device)
     if not isinstance(audit, bool):
         raise TypeError(f"audit must be True or False, got {audit!r}")
+    env = registry.pinned(env)
     make_alike = functools.partial(
         make,
         device=device,
