@@ -112,15 +112,17 @@ _kernels = {}
 @pytest.fixture(autouse=True)
 def shared_kernels(monkeypatch):
     """These tests make the same few envs hundreds of times, and every `make` would trace its rules anew."""
-    KernelMaker = factory.KernelMaker
+    build = factory.KernelMaker.__call__
 
-    def shared(game, n, backend):
-        key, build = (game.rules, repr(game.params), game.max_steps, backend), KernelMaker(game, n, backend)
+    def shared(maker, limits, tuning=None):
+        if limits or tuning:
+            return build(maker, limits, tuning)
+        key = (maker.game.rules, repr(maker.game.params), maker.game.max_steps, maker.backend)
         if key not in _kernels:
-            _kernels[key] = build({}, None)
-        return lambda limits, tuning: build(limits, tuning) if limits or tuning else _kernels[key]
+            _kernels[key] = build(maker, limits)
+        return _kernels[key]
 
-    monkeypatch.setattr(factory, "KernelMaker", shared)
+    monkeypatch.setattr(factory.KernelMaker, "__call__", shared)
 
 
 GAMES = {

@@ -8,10 +8,11 @@ import torch
 
 from simulacrum import rng
 from simulacrum.errors import RowsInteract
-from simulacrum.fuser.ir.nodes import MAX_SCALAR_FIELD, WHOLE_FIELD, Cell, Node, Write, is_float
+from simulacrum.fuser.ir.nodes import MAX_SCALAR_FIELD, WHOLE_FIELD, Cell, Write
 from simulacrum.fuser.tracing import origins
 from simulacrum.fuser.tracing.lower import Lowering
 from simulacrum.fuser.tracing.probe import Probe
+from simulacrum.fuser.tracing.tape import Tape, TapeEntry
 from simulacrum.rules.game import Game
 from simulacrum.support.tensors import first_difference
 
@@ -41,47 +42,72 @@ def check_masked_reset(probe: Probe, new_lowering: Callable[[], Lowering]) -> No
 
 def _is_unchanged(lowering: Lowering, field: str, before: np.ndarray, after: np.ndarray) -> bool:
     """`before` and `after` are the ids of the field's elements."""
+    before = _without_masking(lowering.tape, before)
+    after = _without_masking(lowering.tape, after)
     if np.array_equal(before, after):
         return True
     if len(before) <= MAX_SCALAR_FIELD:
-        pairs = zip(before.tolist(), after.tolist(), strict=True)
-        return all(lowering.scalar(old) in _equivalents(lowering.scalar(new)) for old, new in pairs)
+        return list(map(lowering.scalar, before.tolist())) == list(map(lowering.scalar, after.tolist()))
     old_writes, new_writes = (
         [write for write in lowering.array_update(field, ids) if not _writes_back(field, write)]
         for ids in (before, after)
     )
-    return len(old_writes) == len(new_writes) and all(map(_same_write, old_writes, new_writes))
+    return old_writes == new_writes
 
 
 def _writes_back(field: str, write: Write) -> bool:
     """Whether it only stores what it has loaded from the same place."""
-    if len(write.values) > 1:
+    value, *others = write.values
+    if others or value.op != "read" or value.attr != Cell(field, WHOLE_FIELD):
         return False
-    for value in _equivalents(write.values[0]):
-        if value.op == "read" and value.attr == Cell(field, WHOLE_FIELD):
-            (place,) = value.args
-            return place is write.at or (write.at is None and write.start == 0 and place.op == "cell")
-    return False
+    (place,) = value.args
+    return place is write.at or (write.at is None and write.start == 0 and place.op == "cell")
 
 
-def _same_write(old: Write, new: Write) -> bool:
-    if (old.start, old.count, old.at, len(old.values)) != (new.start, new.count, new.at, len(new.values)):
-        return False
-    return all(a in _equivalents(b) for a, b in zip(old.values, new.values, strict=True))
+def _without_masking(tape: Tape, ids: np.ndarray) -> np.ndarray:
+    """Takes off operations that a constant mask turns into nothing: a `where`, or `old * (1 - mask) + new * mask`."""
+    while True:
+        simpler = ids.copy()
+        for entry, members in _by_entry(tape, ids):
+            operands = [operand[ids[members] - entry.start] for operand in entry.operands]
+            kept = ids[members]
+            if entry.op == "select":
+                condition = _constants(tape, operands[0])
+                kept = np.select([condition == 1, condition == 0], operands[1:], kept)
+            elif entry.op in ("add", "sub", "or", "xor"):
+                kept = np.where(_is_zero(tape, operands[1]), operands[0], kept)
+                kept = np.where(_is_zero(tape, operands[0]) & (entry.op != "sub"), operands[1], kept)
+            elif entry.op == "mul" or (entry.op, entry.kind) == ("and", "bool"):
+                kept = np.select([_constants(tape, factor) == 1 for factor in operands], operands[::-1], kept)
+            simpler[members] = kept
+        if np.array_equal(simpler, ids):
+            return ids
+        ids = simpler
 
 
-def _equivalents(node: Node) -> Iterator[Node]:
-    """The node, and what is left of it without float arithmetic that masks, as in `old * (1 - mask) + new * mask`."""
-    yield node
-    if not is_float(node.kind) or node.op not in ("add", "sub", "mul"):
-        return
-    for kept, other in [node.args] if node.op == "sub" else [node.args, node.args[::-1]]:
-        if (other.is_const and other.attr == 1) if node.op == "mul" else _is_zero(other):
-            yield from _equivalents(kept)
+def _is_zero(tape: Tape, ids: np.ndarray) -> np.ndarray:
+    zero = _constants(tape, ids) == 0
+    for entry, members in _by_entry(tape, ids):
+        if entry.op in ("mul", "and"):
+            for factor in entry.operands:
+                zero[members] |= _constants(tape, factor[ids[members] - entry.start]) == 0
+    return zero
 
 
-def _is_zero(node: Node) -> bool:
-    return node.attr == 0 if node.is_const else node.op in ("mul", "neg") and any(map(_is_zero, node.args))
+def _constants(tape: Tape, ids: np.ndarray) -> np.ndarray:
+    """Each element's value, or NaN if it is not a constant."""
+    values = np.full(len(ids), np.nan)
+    for entry, members in _by_entry(tape, ids):
+        if entry.op == "const":
+            values[members] = entry.attr.values.reshape(-1)[ids[members] - entry.start]
+    return values
+
+
+def _by_entry(tape: Tape, ids: np.ndarray) -> Iterator[tuple[TapeEntry, np.ndarray]]:
+    """Each entry that any of the ids belongs to, with a mask of those that do."""
+    numbers = np.searchsorted(tape.starts, ids, "right") - 1
+    for number in np.unique(numbers):
+        yield tape.entries[number], numbers == number
 
 
 def _compare_resets(game: Game) -> None:
