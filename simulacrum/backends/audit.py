@@ -29,11 +29,13 @@ _ADVICE = (
 def next_audit(step: int, n: int) -> int:
     """The number of the first audited step after `step`, counting from 1."""
     early = next((first for first in _FIRST_AUDITS if first > step), None)
-    return early or step + min(3 * step, _longest_gap(n))
+    return early or step + min(4 * step, _longest_gap(n))
 
 
 def _longest_gap(n: int) -> int:
-    """An audit takes as long as about 2,000 steps of a tiny batch, and 300 of a large one."""
+    """An audit takes as long as about 2,000 steps of a tiny batch, and 500 of a large one."""
+    if n < 512:
+        return 2**19
     return 2**18 if n < 4096 else 2**16
 
 

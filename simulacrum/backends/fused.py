@@ -117,7 +117,7 @@ class Fusion:
     def __init__(self, game: Game) -> None:
         self.game = game
         self.build = Builder()
-        self.program, self.surroundings, self.checked_rows = trace(game, self.build)
+        self.program, self.surroundings, self.checked_rows, self.check_batch_size = trace(game, self.build)
         self.restarts_alone = self.program.first == self.program.reset
 
     def plan(self, target: Target, at_least: Limits) -> Plan:

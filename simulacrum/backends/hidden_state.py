@@ -124,7 +124,10 @@ class _Leftovers(DispatchMode):
     def call(self, hook: Any, *inputs: Tensor) -> None:
         self._call_number += 1
         self._names = {storage_address(x): name for name, x in tensors_held_by(self.runner.rules)}
-        for tensor in (*inputs, *self.runner.held().values()):
+        fields = self.runner.held()
+        if self._call_number == 1:  # Newly built state holds constants, and may be one tensor with another constant.
+            fields = {name: fields[name] for name in ("seeds", *self.runner.places.tunables)}
+        for tensor in (*inputs, *fields.values()):
             self._stamps(tensor)[...] = self._call_number
         with self:
             results = hook(*inputs)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from simulacrum.rules.batched import BatchedEnv
-from simulacrum.rules.reachable import attributes_of, closure_of, held_by, is_library, tensors_held_by
+from simulacrum.rules.reachable import attributes_of, closure_of, held_by, is_library_class, tensors_held_by
 from simulacrum.rules.references import Outside
 from simulacrum.support.torch_internals import version_counter
 
@@ -40,7 +40,7 @@ def _restorers(value: object) -> list[Callable[[], object]]:
     if isinstance(value, FunctionType):
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         return [partial(setattr, cells[name], "cell_contents", x) for name, x in closure_of(value).items()]
-    if isinstance(value, type) or is_library(type(value).__module__):
+    if isinstance(value, type) or is_library_class(type(value)):
         return []
     in_slots = {name: x for name, x in attributes_of(value).items() if name not in getattr(value, "__dict__", {})}
     return [partial(object.__setattr__, value, name, x) for name, x in in_slots.items()]

@@ -1,13 +1,14 @@
 """Where the rules keep each tensor that `state_tensors` and `tunable_tensors` list."""
 
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from simulacrum.rules.batched import BatchedEnv
-from simulacrum.rules.reachable import PLAIN_TYPES, attributes_of, is_library
+from simulacrum.rules.reachable import PLAIN_TYPES, attributes_of, is_library_class
 from simulacrum.support.torch_internals import tree_leaves
 
 EPISODE_FIELDS = ("seeds", "episodes", "t")
@@ -117,7 +118,7 @@ def _members(value: object) -> Iterator[tuple[Any, object]]:
         yield from value.items()
     elif isinstance(value, list | tuple):
         yield from enumerate(value)
-    elif not isinstance(value, type) and (not is_library(type(value).__module__) or type(value).__module__ == "types"):
+    elif not isinstance(value, type) and (isinstance(value, SimpleNamespace) or not is_library_class(type(value))):
         yield from attributes_of(value).items()
 
 

@@ -25,6 +25,7 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, deque, SimpleNamespace, functo
 # These change as they are used, and hold nothing that a game could depend on.
 _OPAQUE = (logging.Filterer, io.IOBase, FrameType, CodeType)
 _MAX_OBJECTS = 200_000
+_MADE_AT_RUN_TIME = 1 << 9  # CPython's Py_TPFLAGS_HEAPTYPE.
 _STEP_HOOKS = ("_reset_instances", "_step_impl", "observe", "legal_mask", "player_to_move", "time_elapsed")
 _NEVER_CALLED_BY_A_STEP = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__repr__", "__str__")
 
@@ -33,6 +34,13 @@ def is_library(module_name: object) -> bool:
     """Whether the module is one whose own variables are no part of any game."""
     name = str(module_name)
     return name.partition(".")[0] in _LIBRARIES and not name.startswith("simulacrum.envs.")
+
+
+def is_library_class(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    # A class that `type` or `exec` makes for the user names the module that did the work, but is not in it.
+    is_users = cls.__module__ in ("abc", "types", "builtins") and cls.__flags__ & _MADE_AT_RUN_TIME
+    return is_library(cls.__module__) and not (is_users and getattr(module, cls.__name__, None) is not cls)
 
 
 def parts(value: object) -> list[object]:
@@ -91,7 +99,7 @@ def tensors_held_by(rules: object) -> list[tuple[str, Tensor]]:
 
 def is_game_data(value: object) -> bool:
     """Whether it is a container, a function or an instance of the user's own class, and not a library's object."""
-    return isinstance(value, _CONTAINERS) or inspect.isroutine(value) or not is_library(type(value).__module__)
+    return isinstance(value, _CONTAINERS) or inspect.isroutine(value) or not is_library_class(type(value))
 
 
 def _walk(root: object, seen: dict[int, object], into_libraries: bool = True) -> Iterator[object]:
@@ -120,7 +128,9 @@ class Variables:
         self._seen: dict[int, object] = {id(rules): rules}
         self._namespaces: dict[int, Mapping[str, object]] = {}  # By the id of the class or module.
         self._taken: set[tuple[int, str]] = set()
-        self._waiting = deque(attributes_of(rules).items())
+        self._opened: set[int] = set()
+        self._attributes = attributes_of(rules)
+        self._waiting = deque(self._attributes.items())
 
         self._add_class(type(rules))
         self._take_named_members()
@@ -130,6 +140,10 @@ class Variables:
             self._take_named_members()
 
     def _follow(self, name: str, root: object) -> None:
+        if isinstance(root, FunctionType) and name not in self._attributes and id(root) not in self._opened:
+            self._opened.add(id(root))
+            for variable, value in closure_of(root).items():  # First, so that a change has the variable's own name.
+                self._follow(variable, value)
         reached = []
         for value in _walk(root, self._seen):
             reached.append(value)
@@ -161,7 +175,7 @@ class Variables:
 
     def _add_class(self, cls: type) -> None:
         for base in cls.__mro__:
-            if not is_library(base.__module__) and id(base) not in self._namespaces:
+            if not is_library_class(base) and id(base) not in self._namespaces:
                 members = self._namespaces[id(base)] = vars(base)
                 # Operators call these with no name in the code.
                 special = [name for name, x in members.items() if name.startswith("__") and inspect.isfunction(x)]

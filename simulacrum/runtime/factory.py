@@ -22,7 +22,7 @@ from simulacrum.backends.hidden_state import HiddenStateCheck
 from simulacrum.backends.simd import SimdKernel
 from simulacrum.backends.torch import TorchBackend
 from simulacrum.envs import registry
-from simulacrum.errors import FusionError, KernelUnavailable
+from simulacrum.errors import FusionError, KernelMismatch, KernelUnavailable
 from simulacrum.kernels import availability
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.rules.game import Game
@@ -218,7 +218,12 @@ def _fused(game: Game, n: int, device: torch.device, backend: str, audit: bool) 
         raise KernelUnavailable(obstacle)
     build = KernelMaker(game, n, backend)
     kernel = tunings.tuned(build({}), n, device, lambda tuning: build({}, tuning))
-    ensure_checked(kernel, device)
+    try:
+        ensure_checked(kernel, device)
+    except KernelMismatch:
+        if build.fusion:  # That check has a batch size of its own, which may be what the rules depend on.
+            build.fusion.check_batch_size(kernel.check_rows)
+        raise
     rows = build.fusion.checked_rows if build.fusion else n
     surroundings = build.fusion.surroundings if build.fusion else None
     auditor = Auditor(game, rows if backend == "simd" else min(rows, MAX_GPU_ROWS), surroundings) if audit else None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from simulacrum import rng
 from simulacrum.backends.base import by_row
+from simulacrum.contract import state_dict
 from simulacrum.contract.actions import ActionSpec
 from simulacrum.contract.outputs import Step
 from simulacrum.players.action_guide import takes_seeds
@@ -100,12 +101,17 @@ def start(env: Env, seeds: Tensor | None, state: Mapping[str, Tensor] | None) ->
     return leaves({"obs": env.observe(), "info": env.situation()})
 
 
+def _listed_state(env: Env) -> State:
+    """`Env.state_dict`, even of rules that remember more than they list. The `resume` check reports those."""
+    return state_dict.save(env.interface, env._backend.read_all())
+
+
 def record(
     name: str, env: Env, policy: Policy, steps: int, seeds: Tensor | None, state: State | None = None
 ) -> Iterator[Scenario]:
     """Yields the scenario as it grows, so that a caller can say where an error in the rules came."""
     scenario = Scenario(name, seeds, [], [], [start(env, seeds, state)])
-    scenario.states.append(env.state_dict())
+    scenario.states.append(_listed_state(env))
     obs = env.observe()
     for step in range(steps):
         options = {}
@@ -116,4 +122,4 @@ def record(
         result = env.step(scenario.actions[-1])
         obs = result.obs
         scenario.results.append(named_results(result))
-        scenario.states.append(env.state_dict())
+        scenario.states.append(_listed_state(env))

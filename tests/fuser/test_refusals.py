@@ -1,6 +1,13 @@
 """Rules that cannot be fused. Each marks with a comment the line that the error must name."""
 
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+import operator
 import random
+import sys
 import threading
 import warnings
 
@@ -11,10 +18,12 @@ from gymnasium.spaces import Discrete
 
 import simulacrum
 from simulacrum import BatchedEnv, FusionError
+from simulacrum.fuser.tracing import trace
 
 from ..helpers import assert_matches_torch
 
 CALLS = 0
+BONUSES = 0
 
 
 class Plain(BatchedEnv):
@@ -251,6 +260,212 @@ def new_keys(self, actions):
     return self.x[:, 0]
 
 
+def bonus():
+    global BONUSES
+    BONUSES += 1
+    return BONUSES > 10**9
+
+
+def counter():
+    count = 0
+
+    def tick():
+        nonlocal count
+        count += 1
+        return count
+
+    return tick
+
+
+def ticks():
+    yield from range(10**9)
+
+
+def remember(calls=[]):  # noqa: B006
+    calls.append(1)
+    return len(calls)
+
+
+class Statistics:
+    total = 0
+
+
+@dataclasses.dataclass(slots=True)
+class Schedule:
+    calls: int = 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.calls
+
+
+@refused("'BONUSES' changes")
+def global_in_a_helper(self, actions):
+    return self.x[:, 0] * bonus()  # here
+
+
+@refused("'total' changes")
+def variable_of_another_class(self, actions):
+    Statistics.total += 1  # here
+    return self.x[:, 0] * (Statistics.total > 10**9)
+
+
+@refused("'remember' changes")
+def default_argument(self, actions):
+    return self.x[:, 0] * (remember() > 10**9)  # here
+
+
+def register_clock(name, new_clock, read):
+    class Clocked(Plain):
+        def __init__(self, n, **base):
+            super().__init__(n, **base)
+            self.clock = new_clock()
+
+        def reward(self, actions):
+            return self.x[:, 0] * (read(self.clock) > 10**8)  # here
+
+    CASES[name] = Clocked, "'clock' changes"
+
+
+register_clock("closure", counter, operator.call)
+register_clock("slots", Schedule, operator.call)
+register_clock("count", itertools.count, next)
+register_clock("cycle", lambda: itertools.cycle(range(1000)), next)
+register_clock("list_iterator", lambda: iter([0] * 10**4), next)
+register_clock("generator", ticks, next)
+register_clock("bound_method", lambda: iter(range(10**9)).__next__, operator.call)
+register_clock("nested", lambda: {"a": [({"b": [[Schedule()]]},)]}, lambda x: x["a"][0][0]["b"][0][0]())
+register_clock("array", lambda: np.zeros(1), lambda x: float(np.add(x, 1, out=x)[0]))
+register_clock("bytes", lambda: bytearray(1), lambda x: x.append(0) or len(x))
+
+
+@refused("each time it is called")
+class FlagSetByTheReset(Plain):
+    def _reset_instances(self, mask):
+        self.x[mask] = 0
+        self.calls = 0
+
+    def reward(self, actions):
+        reward = self.x[:, 0] + self.calls  # here
+        self.calls = 1
+        return reward
+
+
+@refused("batch of 200")
+def branch_on_the_size(self, actions):
+    return self.x[:, 0] * (2.0 if self.n > 150 else 1.0)  # here
+
+
+@refused("batch of 200")
+def late_rows(self, actions):
+    reward = self.x[:, 0].clone()
+    reward[128:] *= 2  # here
+    return reward
+
+
+@refused("batch of 200")
+def early_rows(self, actions):
+    reward = self.x[:, 0].clone()
+    reward[:128] = 5  # here
+    return reward
+
+
+@refused("row's number")
+def levels_from_a_list(self, actions):
+    return self.x[:, 0] * torch.tensor([row // 128 for row in range(self.n)])  # here
+
+
+@refused("row's number")
+def rows_that_wrap(self, actions):
+    return self.x[torch.from_numpy(np.arange(self.n) % 128), 0]  # here
+
+
+@refused("row's number")
+class RowsDifferInAContainer(Plain):
+    def __init__(self, n, **base):
+        super().__init__(n, **base)
+        self.config = {"scale": torch.ones(2, n)}
+        self.config["scale"][1, 128:] = 2
+
+    def reward(self, actions):
+        return self.x[:, 0] * self.config["scale"][1]  # here
+
+
+@refused("some of the rows that a mask picked")
+def first_of_those_picked(self, actions):
+    self.x[(self.x[:, 0] > 50).nonzero()[:128, 0], 1] += 1  # here
+    return self.x[:, 0]
+
+
+@refused("some of the rows that a mask picked")
+def all_but_the_first_picked(self, actions):
+    self.x[(self.x[:, 0] > 50).nonzero()[1:, 0], 1] += 1  # here
+    return self.x[:, 0]
+
+
+@refused("branches on data")
+def swallowed_branch(self, actions):
+    with contextlib.suppress(Exception):
+        return self.x[:, 0] * (2.0 if (self.x > 100).any() else 1.0)  # here
+    return self.x[:, 0]
+
+
+@refused("branches on data")
+def swallowed_host_read(self, actions):
+    with contextlib.suppress(BaseException):
+        return self.x[:, 0] * (1 + (self.x.numpy().max() > 100))  # here
+    return self.x[:, 0]
+
+
+@refused("views the bits of torch.uint8 as torch.bool")
+def bytes_written_into_bools(self, actions):
+    flag = self.x[:, 0] > 3
+    flag.view(torch.uint8).mul_(actions.to(torch.uint8))  # here
+    return flag.float()
+
+
+@refused("elements overlap")
+def write_to_windows(self, actions):
+    wide = self.x.repeat(1, 2)
+    wide.unfold(1, 2, 1).add_(1)  # here
+    return wide.sum(1)
+
+
+@refused("varies by device")
+def cast_by_the_operator_itself(self, actions):
+    return torch.ops.aten._to_copy(1 / self.x[:, 0], dtype=torch.int64).float()  # here
+
+
+@refused("NumPy view of the state")
+class ReadsThroughNumpy(Plain):
+    def __init__(self, n, **base):
+        super().__init__(n, **base)
+        self.array = self.x.numpy()
+
+    def reward(self, actions):
+        return torch.tensor(self.array[:, 0] > 100).float()  # here
+
+
+@refused("changes self.x in rows outside its mask")
+class ClampsEveryRow(Plain):
+    def _reset_instances(self, mask):  # here
+        self.x = torch.where(mask[:, None], 0, self.x).clamp(max=1000)
+
+
+@refused("changes self.grid in rows outside its mask")
+class ClampsEveryGrid(Plain):
+    def _reset_instances(self, mask):  # here
+        old = getattr(self, "grid", torch.zeros(self.n, 100, dtype=torch.int64))
+        self.grid = torch.where(mask[:, None], 0, old).clamp(max=1000)
+
+    def reward(self, actions):
+        self.grid[torch.arange(self.n), actions] += 1
+        return self.x[:, 0]
+
+    def state_tensors(self):
+        return {"grid": self.grid, "x": self.x}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_names_the_line_and_the_reason(name):
     rules, reason = CASES[name]
@@ -315,6 +530,87 @@ def test_a_reset_may_write_other_rows_with_what_they_hold():
     assert_matches_torch(Recomputes, "simd")
 
 
+def test_masking_by_arithmetic_fuses_and_keeps_the_sign_of_zero():
+    class Blends(Plain):
+        max_steps = None
+
+        def _reset_instances(self, mask):
+            chosen = mask[:, None].float()
+            self.x = self.x * (1 - chosen) + (self.keys[:, None] % 3).float() * chosen
+
+        def _step_impl(self, actions):
+            self.x = self.x * (actions[:, None] - 1.0)
+            return self.x[:, 0], actions == 2
+
+    assert_matches_torch(Blends, "simd")
+
+
+def test_a_reset_may_clamp_what_the_step_has_clamped():
+    class ClampsTwice(Plain):
+        def _reset_instances(self, mask):
+            self.k = torch.where(mask, 3, getattr(self, "k", self.t)).clamp(0, 5)
+
+        def _step_impl(self, actions):
+            self.k = (self.k + actions - 1).clamp(0, 5)
+            return self.k.float(), self.k == 5
+
+        def state_tensors(self):
+            return {"k": self.k}
+
+    assert_matches_torch(ClampsTwice, "simd")
+
+
+TABLES = {}
+
+
+@functools.cache
+def cached_table(n):
+    return torch.ones(n)
+
+
+@pytest.mark.parametrize("n", [1, 200])
+def test_ordinary_python_and_sizes_in_step_with_the_batch_still_fuse(n):
+    class Ordinary(Plain):
+        def __init__(self, n, **base):
+            super().__init__(n, **base)
+            self.offsets = torch.from_numpy(np.arange(n) * 2)
+            self.scratch = torch.empty(n, 2)
+            self.log = logging.getLogger("game")
+
+        def reward(self, actions):
+            self.log.debug("step")
+            self.scratch[: self.n] = self.x * TABLES.setdefault(self.n, torch.ones(self.n * 2)).view(self.n, 2)
+            return self.scratch.view(-1)[self.offsets] + self.x[list(range(self.n)), 1]
+
+        def observe(self):
+            return self.x * cached_table(self.n)[:, None]
+
+    assert_matches_torch(Ordinary, "simd", n=n)
+
+
+def test_rules_that_squeeze_still_run_on_one_row():
+    squeezes = type("Squeezes", (Plain,), {"reward": lambda self, actions: self.x[:, :1].squeeze()})
+    env = simulacrum.make(squeezes, 1, backend="simd")
+    env.reset(seed=0)
+    assert env.step(torch.ones(1, dtype=torch.int64)).reward.tolist() == [1]
+
+
+def test_traces_on_two_threads_leave_the_recursion_limit_alone():
+    before, second_is_in, first_is_out = sys.getrecursionlimit(), threading.Event(), threading.Event()
+
+    def second():
+        with trace._deep_recursion():
+            second_is_in.set()
+            first_is_out.wait()
+
+    with trace._deep_recursion():
+        (thread := threading.Thread(target=second)).start()
+        second_is_in.wait(0.1)
+    first_is_out.set()
+    thread.join()
+    assert sys.getrecursionlimit() == before
+
+
 def test_the_plain_game_does_fuse():
     assert simulacrum.make(Plain, 200).backend == "simd"
 
@@ -326,7 +622,7 @@ def test_the_plain_game_does_fuse():
         (dict(reward=lambda self, a: 1.0), "the reward must be a tensor"),
         (dict(observe=lambda self: self.x.T), "one row per instance"),
         (dict(_step_impl=lambda self, a: (a, a)), r"terminated must be bool\[N\]"),
-        (dict(state_tensors=lambda self: {"y": self.x}), "'y' is not self.y"),
+        (dict(state_tensors=lambda self: {"y": torch.zeros(5)}), "'y' comes from none"),
         (dict(__init__=lambda self, n, **base: None), "must call super"),
     ],
 )

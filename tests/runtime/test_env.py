@@ -225,6 +225,7 @@ class TestOutputs:
         env = make("forager", 64, "simd")
         env.reset(seed=0)
         actions, out = zeros(env), env.buffers()
+        env.step(actions, out=out)  # The first step is audited.
         with torch.profiler.profile(profile_memory=True) as profile:
             assert env.step(actions, out=out) is out.step
         assert not [event for event in profile.events() if event.name.startswith(("aten::", "[memory]"))]

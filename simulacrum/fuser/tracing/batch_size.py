@@ -48,14 +48,25 @@ def check_batch_size(game: Game, sizes: tuple[int, int], n: int) -> None:
     if [(call.name, len(call.numbers)) for call in one.calls] != [(x.name, len(x.numbers)) for x in other.calls]:
         return  # A Python loop over the rows, which tracing has shown to be alike. It is left to the audit.
 
+    if _compare(game, first_row, n, one, other) is None:
+        return
+    # The first run at a size may fill a cache, which tracing has already done for the tiny ones.
+    _Log(n).play(game, first_row, logs=False)
+    refusal = _compare(game, first_row, n, one, other)
+    if refusal is not None:
+        raise refusal
+
+
+def _compare(game: Game, row: dict[str, Tensor], n: int, one: "_Log", other: "_Log") -> FusionError | None:
     real = _Comparison(n, one, other)
     try:
-        real.play(game, first_row)
+        real.play(game, row)
     except _Differs as difference:
-        raise difference.args[0] from None
+        return difference.args[0]
     # `squeeze()` drops the axis of a single row, which breaks rules that are right at any other size.
     if real.position < len(one.calls) and not (n == 1 and real.failed):
-        raise real.refusal(one.calls[real.position].line)
+        return real.refusal(one.calls[real.position].line)
+    return None
 
 
 def _first_row(game: Game, n: int) -> dict[str, Tensor]:
@@ -75,7 +86,7 @@ class _Log(TorchFunctionMode):
         self._is_logging = False
         self._computed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def play(self, game: Game, row: dict[str, Tensor]) -> None:
+    def play(self, game: Game, row: dict[str, Tensor], logs: bool = True) -> None:
         try:
             with self:
                 runner = game.runner(self.n)
@@ -84,7 +95,7 @@ class _Log(TorchFunctionMode):
             runner.bind({name: x.expand(self.n, *x.shape[1:]).clone() for name, x in row.items()})
             actions = game.actions.valid_actions(self.n, runner.legal_mask())
             self._computed.update({id(x): x for x in (actions, *runner.held().values())})
-            self._is_logging = True
+            self._is_logging = logs
             with self:
                 runner.view()
                 runner.play(actions)
@@ -103,7 +114,8 @@ class _Log(TorchFunctionMode):
             constants = [x for x in constants if x is not args[0]] if args else []  # Its values are not read.
         is_query = name in ("__get__", "dim", "size", "numel", "__len__", "untyped_storage")
         if not is_query:
-            constants = [self.keep(x) for x in constants]
+            self._computed.update({id(x): x for x in constants})  # So that each is compared only once.
+            constants = [x.clone() for x in constants]  # The call may change them.
         result = func(*args, **kwargs)
         if "empty" in name and isinstance(result, Tensor):
             result.zero_()
@@ -116,9 +128,6 @@ class _Log(TorchFunctionMode):
             if not is_factory:
                 self._computed.update({id(x): x for x in results})
         return result
-
-    def keep(self, constant: Tensor) -> Tensor:
-        return constant.clone()
 
     def note(self, call: _Call) -> None:
         self.calls.append(call)
@@ -146,9 +155,6 @@ class _Comparison(_Log):
         self.one = one
         self.other = other
         self.position = 0
-
-    def keep(self, constant: Tensor) -> Tensor:
-        return constant
 
     def note(self, call: _Call) -> None:
         if self.position == len(self.one.calls):

@@ -65,7 +65,7 @@ def line_that_changes(rules: type, name: str) -> str:
         if instruction.argval == name and not instruction.opname.startswith("LOAD_CONST")
     ]
     if not uses:
-        return line_of_hook(rules, "_step_impl")
+        return _line_that_calls_a_user_of(rules, name) or line_of_hook(rules, "_step_impl")
 
     def rank(use: tuple[CodeType, dis.Instruction]) -> tuple[bool, bool]:
         code, instruction = use
@@ -74,6 +74,17 @@ def line_that_changes(rules: type, name: str) -> str:
     code, instruction = min(uses, key=rank)
     number = instruction.positions.lineno if instruction.positions else code.co_firstlineno
     return f"{code.co_filename}:{number}"
+
+
+def _line_that_calls_a_user_of(rules: type, name: str) -> str:
+    """For a global that only a helper function names."""
+    for base in rules.__mro__:
+        for method in filter(inspect.isfunction, vars(base).values()):
+            for called in method.__code__.co_names:
+                helper = method.__globals__.get(called)
+                if inspect.isfunction(helper) and name in helper.__code__.co_names:
+                    return line_that_changes(rules, called)
+    return ""
 
 
 def refusal(reason: str, line: str | None = None, kind: type[FusionError] = FusionError) -> FusionError:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -45,6 +45,7 @@ class Trace(NamedTuple):
     program: Program
     surroundings: Surroundings
     checked_rows: int  # The batch size, or as many rows as the torch rules step in about a second.
+    check_batch_size: Callable[[int], None]  # Refuses the rules if they do something else at this size.
 
 
 def trace(game: Game, build: Builder) -> Trace:
@@ -59,7 +60,8 @@ def trace(game: Game, build: Builder) -> Trace:
         _check_calls_agree(lowering, first, second, routines, faults)
         check_masked_reset(second, lambda: _new_lowering(second, Builder()))
         checked_rows = _rows_that_fit(game, tape)
-        check_batch_size(game, (first.n, second.n), checked_rows)
+        check_size = partial(check_batch_size, game, (first.n, second.n))
+        check_size(checked_rows)
 
     _check_writes(game, routines)
     # With a legal mask, the probe put whether the action was legal after the step's own outputs.
@@ -79,7 +81,7 @@ def trace(game: Game, build: Builder) -> Trace:
         raise too_large(origins.line_of_hook(game.rules, "_step_impl"))
     surroundings = Surroundings(first, second, partial(_traces_alike, second))
     second.release_memory()
-    return Trace(program, surroundings, checked_rows)
+    return Trace(program, surroundings, checked_rows, check_size)
 
 
 def _new_lowering(probe: Probe, build: Builder) -> Lowering:
