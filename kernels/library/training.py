@@ -156,9 +156,12 @@ def adam_step(
     samples: float,
     max_grad_norm: float,
 ) -> None:
-    """Averages a gradient that is summed over `samples`, clips its norm, and applies Adam (Kingma and Ba 2015)."""
+    """Averages a gradient that is summed over `samples`, clips its norm, and applies Adam (Kingma and Ba 2015).
+
+    A `max_grad_norm` of 0 turns clipping off.
+    """
     grad_norm = summed_gradient_norm[0] / samples
-    clip_coefficient = k.minimum(max_grad_norm / (grad_norm + 1e-6), 1.0)
+    clip_coefficient = k.minimum(max_grad_norm / (grad_norm + 1e-6), 1.0) if max_grad_norm else 1.0
     # Clipping would turn an infinite gradient into zero. This makes it NaN instead, so that the run stops.
     nan_if_infinite = grad_norm - grad_norm
     gradient = summed_gradient[k.row] * (clip_coefficient / samples + nan_if_infinite)

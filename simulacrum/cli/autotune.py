@@ -33,7 +33,7 @@ def autotune(
 ) -> None:
     """Find a kernel's fastest launch configuration on this machine, and store it for simulacrum.make to use."""
     deadline = time.monotonic() + seconds
-    options = make_options(settings)
+    options = make_options(settings, env)
     if show or clear:
         result = _show_or_clear(env, clear)
     elif env is None or num_envs is None:

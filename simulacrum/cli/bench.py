@@ -12,6 +12,7 @@ from simulacrum.cli.common import (
     Settings,
     chosen_device,
     make_options,
+    positive_count,
     print_json,
     rate,
 )
@@ -33,7 +34,8 @@ def bench(
     num_envs: Annotated[
         list[int] | None,
         typer.Option(
-            min=1,
+            parser=positive_count,
+            metavar="<int>",
             help="The batch size to time; repeatable.",
             show_default=f"{_DEFAULT_CPU_ENVS:,} on a CPU, {_DEFAULT_GPU_ENVS:,} on a GPU",
         ),
@@ -53,7 +55,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time env.step on each available backend, with random actions and including all outputs and resets."""
-    options = make_options(settings)
+    options = make_options(settings, env)
     import torch
     from rich.console import Console
     from rich.table import Table

@@ -1,6 +1,5 @@
 """The options that commands share, and how they report."""
 
-import ast
 import json
 import math
 import os
@@ -13,6 +12,7 @@ import typer
 
 import simulacrum
 from simulacrum import kernels
+from simulacrum.cli import values
 
 if TYPE_CHECKING:
     import torch
@@ -42,27 +42,44 @@ Settings = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Also print the result as one JSON object, on the last line.")]
 
 _EXPECTED_ERRORS = (ValueError, TypeError, OSError, MemoryError, ImportError, RuntimeError, AssertionError)
-_OWN_OPTIONS = ("num_envs", "device", "backend", "run_dir", "resume")
+_OWN_OPTIONS = ("num_envs", "device", "backend", "run_dir", "resume", "allow_changed")
 
 
-def make_options(settings: Sequence[str] | None) -> dict[str, Any]:
-    """The keywords for `make` that `--set` gives.
+def count(text: str) -> int:
+    """The parser of an option that takes a whole number."""
+    try:
+        return values.whole_number(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
-    Values are Python literals, JSON's true, false and null, or else plain text. They are never run.
-    """
-    options: dict[str, Any] = {}
+
+def positive_count(text: str) -> int:
+    number = count(text)
+    if number < 1:
+        raise typer.BadParameter(f"it must be at least 1, got {text}")
+    return number
+
+
+def make_options(settings: Sequence[str] | None, env: object = None) -> dict[str, Any]:
+    """The keywords for `make(env, ...)` that `--set` gives."""
+    texts = {}
     for setting in settings or ():
         name, equals, text = setting.partition("=")
         name = name.strip().replace("-", "_")
-        text = text.strip()
         if not equals or not name.isidentifier():
             raise ValueError(f"--set takes NAME=VALUE, got {setting!r}")
         if name in _OWN_OPTIONS:
             raise ValueError(f"use --{name.replace('_', '-')} in place of --set {name}")
-        try:
-            options[name] = ast.literal_eval(text)
-        except (ValueError, SyntaxError):
-            options[name] = {"true": True, "false": False, "null": None}.get(text, text)
+        texts[name] = text.strip()
+
+    defaults: dict[str, object] = {"max_steps": 1}  # Only their types count.
+    if texts and env:
+        from simulacrum.learn.keywords import parameters_of
+
+        defaults |= parameters_of(env, {name: text for name, text in texts.items() if name == "id"})
+    options: dict[str, Any] = {
+        name: values.option_value(name, text, defaults.get(name, values.UNKNOWN)) for name, text in texts.items()
+    }
     if isinstance(options.get("action_space"), int | list | tuple):
         from simulacrum.contract.actions import discrete_space
 

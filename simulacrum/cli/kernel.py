@@ -20,7 +20,7 @@ def kernel(
     as_json: AsJson = False,
 ) -> None:
     """Print the kernel generated from a game's rules, with its state size and memory traffic; needs no GPU."""
-    options = make_options(settings)
+    options = make_options(settings, env)
     if backend not in ("triton", "simd") or (assembly and backend != "simd"):
         raise ValueError("--backend must be triton or simd, and --assembly needs simd")
     from simulacrum.backends.fused import Fusion

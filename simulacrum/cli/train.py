@@ -19,6 +19,7 @@ from simulacrum.cli.common import (
     EnvNames,
     Settings,
     chosen_device,
+    count,
     make_options,
     one_or_mixed,
     print_json,
@@ -51,6 +52,10 @@ def train(
     resume: Annotated[
         Path | None, typer.Option(help="Continue from this run folder or checkpoint file, with its saved settings.")
     ] = None,
+    allow_changed: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Resume although this has changed: rules, or before_round; repeatable."),
+    ] = None,
     save: Annotated[bool, typer.Option(help="Write the checkpoint, the log and the learning curve.")] = True,
     device: Device = None,
     backend: BackendName = "auto",
@@ -62,7 +67,7 @@ def train(
 
     Built-in games have defaults of their own for some options, which are listed at the end.
     """
-    options = make_options(settings)
+    options = make_options(settings, one_or_mixed(envs))
     given = {name: value for name, value in config_options.items() if value is not None}
     if not save and (run_dir or resume):
         raise ValueError("--no-save cannot go with --run-dir or --resume")
@@ -79,6 +84,7 @@ def train(
     place = chosen_device(device, distributed)
     is_leader = not distributed or os.environ["RANK"] == "0"
     options |= {"device": place, "backend": backend, "distributed": distributed, "resume": resume}
+    options["allow_changed"] = allow_changed or ()
     options["run_dir"] = (run_dir or loop.NEW_FOLDER) if save else None
     reporter = _live_bar if is_leader and sys.stderr.isatty() else _plain_lines
     try:
@@ -92,6 +98,8 @@ def train(
         _print_result(" ".join(envs), result, place)
         if as_json:
             _print_result_as_json(" ".join(envs), result, place)
+        if "error" in result.details:
+            raise typer.Exit(1)
 
 
 def _config(algorithm: str, given: Mapping[str, Any]) -> Config:
@@ -105,12 +113,14 @@ def _config(algorithm: str, given: Mapping[str, Any]) -> Config:
 
 def _progress_describer() -> Callable[["Progress"], str]:
     """A report in which no episode ended keeps showing the last return."""
+    from simulacrum.runtime.scoring import with_digits
+
     latest: dict[str, float] = {}
 
     def describe(progress: "Progress") -> str:
         returns = progress.by_env or {"return": progress.mean_return}
         latest.update({name: value for name, value in returns.items() if not math.isnan(value)})
-        parts = [f"{name} {value:,.2f}" for name, value in latest.items()]
+        parts = [f"{name} {with_digits(value, 4)}" for name, value in latest.items()]
         parts.append(f"{rate(progress.steps_per_second)} steps/s")
         return ", ".join(parts)
 
@@ -173,10 +183,12 @@ def _print_result(name: str, result: "Result", device: "torch.device") -> None:
     score = Estimate(result.mean_return, result.standard_error)
     against = " against uniform play" if "against" in details else ""
     speed = "" if math.isnan(result.steps_per_second) else f" at {rate(result.steps_per_second)} steps/s"
-    print(
-        f"{name}: mean return {score} over {result.episodes:,} fresh episodes{against}, "
-        f"after {result.steps:,} steps{speed} ({result.backend}, {device})"
-    )
+    outcome = f"mean return {score} over {result.episodes:,} fresh episodes{against}"
+    if "cut_episodes" in details:
+        outcome += f", {details['cut_episodes']:,} of them cut at {details['cut_at_steps']:,} steps"
+    if "error" in details:
+        outcome = f"the evaluation failed ({details['error']})"
+    print(f"{name}: {outcome}, after {result.steps:,} steps{speed} ({result.backend}, {device})")
     if result.run_dir:
         print(f"the checkpoint, the log and the curve are in {result.run_dir}")
 
@@ -205,7 +217,7 @@ def game_defaults_help() -> str:
         for game, config in games.items():
             options = " ".join(_as_option(name, value) for name, value in config.given().items())
             paragraphs.append(f"{algorithm.upper()} on {game}: {options}")
-    paragraphs.append("With a shorter --set max_steps, bucket_brigade trains on that limit instead of its own.")
+    paragraphs.append("A subclass has its game's defaults. With --set max_steps, no default --train-limit applies.")
     return "\n\n".join(paragraphs)
 
 
@@ -242,7 +254,13 @@ def _with_config_options(signature: inspect.Signature) -> inspect.Signature:
     for name, setting in SETTINGS.items():
         algorithms = [algorithm for algorithm, defaults in _GENERAL_DEFAULTS.items() if name in defaults]
         only = f"{algorithms[0].upper()} only. " if len(algorithms) == 1 else ""
-        option = typer.Option(help=only + setting.help, show_default=_default_help(name, algorithms))
+        option = typer.Option(
+            *(("--learning-rate", "--lr") if name == "learning_rate" else ()),
+            help=only + setting.help,
+            show_default=_default_help(name, algorithms),
+            parser=count if setting.type is int else None,
+            metavar="<int>" if setting.type is int else None,
+        )
         annotation = Annotated[setting.type | None, option]  # type: ignore[name-defined]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     return signature.replace(parameters=parameters)

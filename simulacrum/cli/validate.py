@@ -44,7 +44,7 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Check that a game's rules match its reference implementation and every backend, bit for bit."""
-    options = make_options(settings)
+    options = make_options(settings, env)
     from simulacrum import validation
 
     try:

@@ -3,16 +3,16 @@
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from simulacrum.cli.common import AsJson, EnvNames, Settings, make_options, one_or_mixed, print_json
+from simulacrum.cli.common import AsJson, EnvNames, Settings, make_options, one_or_mixed, positive_count, print_json
 from simulacrum.learn.config import LEARNER
 
 if TYPE_CHECKING:
+    from simulacrum.learn.checkpoints import Checkpoint
     from simulacrum.learn.policy import Policy
     from simulacrum.runtime.env import Env
     from simulacrum.tools.watching import Frame
@@ -38,8 +38,13 @@ def watch(
         ),
     ] = None,
     gif: Annotated[Path | None, typer.Option(help="Write the frames to this GIF file instead of the terminal.")] = None,
-    episodes: Annotated[int, typer.Option(min=1, help="Number of episodes to show of each game.")] = 1,
-    steps: Annotated[int, typer.Option(min=1, help="Maximum number of steps to show of each game.")] = 500,
+    episodes: Annotated[
+        int, typer.Option(parser=positive_count, metavar="<int>", help="Number of episodes to show of each game.")
+    ] = 1,
+    steps: Annotated[
+        int,
+        typer.Option(parser=positive_count, metavar="<int>", help="Maximum number of steps to show of each game."),
+    ] = 500,
     fps: Annotated[
         float | None,
         typer.Option(min=0.1, max=1000, help="Frames per second.", show_default=_DEFAULT_FPS_HELP),
@@ -52,26 +57,22 @@ def watch(
     as_json: AsJson = False,
 ) -> None:
     """Play a trained policy, scripted players or random actions, in the terminal or into a GIF."""
-    options = make_options(settings)
+    options = make_options(settings, one_or_mixed(envs))
     if gif and gif.suffix.lower() != ".gif":
         raise ValueError(f"--gif must name a .gif file, got {gif}")
     if gif and steps > _MAX_GIF_FRAMES:
         raise ValueError(f"a GIF holds at most {_MAX_GIF_FRAMES:,} steps")
-    from simulacrum import make
     from simulacrum.learn.checkpoints import Checkpoint
     from simulacrum.learn.loading import load_policy
     from simulacrum.tools import watching
 
     saved = Checkpoint.read(checkpoint) if checkpoint else None
     if saved:
-        options = saved.options | options
         team = team or saved.settings.get("team", LEARNER)
-    with saved.explaining_saved_options() if saved else nullcontext():
-        env = make(one_or_mixed(envs), len(envs), **options)
+    env = _as_trained(saved, envs, options) if saved else _whole_games(one_or_mixed(envs), len(envs), options)
     policy = load_policy(saved, env) if saved else None
     names = [name.strip() for name in (team or "uniform").split(",")]
     if policy:
-        policy.seed(seed)
         policy.greedy |= greedy
         _check_seats(policy, names)
     elif LEARNER in names:
@@ -87,6 +88,31 @@ def watch(
         print(f"wrote {shown} frames to {gif}")
     if as_json:
         print_json({"env": " ".join(envs), "frames": shown, "returns": returns, "gif": str(gif) if gif else None})
+
+
+def _whole_games(source: str | list[str], rows: int, options: dict[str, Any]) -> "Env":
+    from simulacrum import make
+    from simulacrum.learn.evaluation_env import for_whole_games
+
+    return make(source, rows, **for_whole_games(source, options))
+
+
+def _as_trained(saved: "Checkpoint", envs: list[str], given: dict[str, Any]) -> "Env":
+    """The env with the run's options, apart from those `given`. If none are, it is also tuned as the run last was."""
+    left_out = saved.members.keys() - {name.rpartition(":")[2] for name in envs}
+    options = {name: value for name, value in saved.options.items() if name not in left_out} | given
+    for name, value in (saved.described or {}).items():
+        if name not in options and name not in left_out:
+            raise ValueError(
+                f"the run was trained with {name} = {value}, which a checkpoint cannot hold. "
+                f"Give it with --set {name}=..., or use load_policy from Python"
+            )
+    with saved.explaining_saved_options():
+        env = _whole_games(envs if saved.members else one_or_mixed(envs), len(envs), options)
+    if env.name == saved.env and env.savable and given.keys() <= {"max_steps"}:
+        shared = {name: saved.tensors[f"env.{name}"] for name in env.interface.shared}
+        env.tune(None, **shared, **{name: saved.tensors[f"env.{name}"][0] for name in env.interface.row_tunables})
+    return env
 
 
 def _check_seats(policy: "Policy", names: list[str]) -> None:

@@ -16,7 +16,7 @@ def observation_spaces(game: Interface) -> list[Space]:
 def seats_act_at_once(game: Interface) -> bool:
     """Whether rewards and actions lead with a seat axis. For a single seat, the observation must too."""
     reward_shape = game.outputs[game.positions.reward].shape
-    if "player" in game.situation or len(reward_shape) != 1 or tuple(game.actions.shape)[:1] != reward_shape:
+    if "player" in game.situation or reward_shape != (game.seats,) or tuple(game.actions.shape)[:1] != reward_shape:
         return False
     return game.seats > 1 or not shared_observation_keys(game)
 

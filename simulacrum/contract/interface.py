@@ -82,6 +82,7 @@ class Interface:
         self.max_steps: int | None = None
         self.situation: dict[str, TensorSpec] = {}  # What `info` says about the returned observation, such as its mask.
         self.worst_return = -1.0
+        self.simultaneous_agents: int | None = None  # As the rules declare it.
         self.extras: list[str] = []  # What `info` says about the transition, besides its final observation.
         self.fields: dict[str, TensorSpec] = {}  # The state of one row, with the tunables that each row has.
         self.shared: dict[str, Tensor] = {}  # The first values of the tunables that all rows share.
@@ -144,10 +145,15 @@ class Interface:
 
     @property
     def seats(self) -> int:
-        """Agents act at once if the reward is [N, seats], and the action also leads with that axis."""
+        """Agents act at once if the reward is [N, seats], and the action also leads with that axis.
+
+        Rules that declare a single agent have one seat, whatever their shapes.
+        """
         reward_shape = self.transition[0].shape
         take_turns = "player" in self.situation
-        act_at_once = len(reward_shape) == 1 and self.actions.shape[:1] == reward_shape
+        act_at_once = (
+            len(reward_shape) == 1 and self.actions.shape[:1] == reward_shape and self.simultaneous_agents != 1
+        )
         return reward_shape[0] if take_turns or act_at_once else 1
 
     def check_players(self, players: Tensor) -> None:

@@ -2,8 +2,9 @@
 
 Start with `ppo.py`; `examples/ppo.py` is the same algorithm as one plain loop. `config.py` has the settings, and
 `defaults.py` each built-in game's own values. `loop.py` takes any `Learner` from its start to its score, with
-`checkpoints.py`, `runs.py` and `evaluation.py`. A learner lists its work once, as calls on fixed tensors (`calls.py`),
-and repeats that list every round. `actor_critic.py` lists PPO's calls for acting and for the loss.
+`checkpoints.py`, `runs.py` and `evaluation.py`; `origin.py` says whether a run may resume. A learner lists its work
+once, as calls on fixed tensors (`calls.py`), and repeats that list every round. `actor_critic.py` lists PPO's calls for
+acting and for the loss.
 
 The maths is in `kernels/library/`, which a checkout has at its root: GAE in `kernels/library/returns.py`, sampling and
 the losses in `kernels/library/policy.py`, and normalisation and Adam in `kernels/library/training.py`. Those kernels

@@ -95,8 +95,12 @@ class RandomAgent(Agent):
 
     def __init__(self, env: Env, seed: int = 0) -> None:
         super().__init__(env)
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        """Restarts its draws from this seed."""
         with torch.inference_mode(False):
-            self._player = Lineup(env, "uniform", whole_number(seed, "seed", -(2**63), 2**64 - 1))
+            self._player = Lineup(self.env, "uniform", whole_number(seed, "seed", -(2**63), 2**64 - 1))
 
     def act(self, obs: Observation = None, info: Mapping[str, Any] | None = None) -> Tensor:
         return self._player(obs, dict(info or self.env.situation()))

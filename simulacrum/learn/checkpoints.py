@@ -1,8 +1,7 @@
 """A run's whole state in one safetensors file."""
 
-import ast
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,18 +10,16 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from simulacrum.contract import state_dict
-from simulacrum.contract.actions import as_literal, discrete_space
 from simulacrum.learn.config import CONFIGS, Config, FilledConfig
 from simulacrum.learn.distributed import ProcessGroup
-from simulacrum.runtime.env import Env
+from simulacrum.learn.fingerprints import Fingerprint, fingerprint
+from simulacrum.learn.learner import Learner
+from simulacrum.learn.origin import Origin, lineage_of, parse_literal
+from simulacrum.runtime.mixed.adapters import Adapter
 from simulacrum.support import archive
 
 FILE_NAME = "checkpoint.safetensors"
-FORMAT = archive.Format("checkpoint", 1)
-# Keywords for `make` that may differ when a run resumes.
-_MACHINE_OPTIONS = ("device", "backend", "debug", "failures_dir")
-_ENGINE_OPTIONS = ("num_threads", "vectorization_mode")  # These change no result.
+FORMAT = archive.Format("checkpoint", 2)
 
 
 def file_of(path: str | Path) -> Path:
@@ -40,36 +37,38 @@ class Checkpoint:
     literals: dict[str, str]  # The keywords for `make` that can be written as Python literals.
     steps: int
     tensors: Mapping[str, Tensor]
-    adapters: list[str] | None = None  # Of a mixed batch: each class's name, and how many features it gives.
-    described: dict[str, object] | None = None  # Every keyword, literal or not: see `describe_options`.
+    described: dict[str, object] | None  # Every keyword, literal or not, as JSON data.
+    planned_steps: int  # See `Learner.planned_steps`.
+    lineage: list[str]  # The game's name, and those of the games that it derives from.
+    members: dict[str, str]  # Of a mixed batch: see `Task.members`.
+    # Version 1 did not record the next three, so there they are None and are not checked.
+    spaces: str | None  # See `Task.spaces`.
+    fingerprints: dict[str, Fingerprint] | None  # See `Origin.fingerprints`.
+    adapter_fingerprints: dict[str, Fingerprint] | None
 
     @classmethod
-    def of(
-        cls,
-        env: Env,
-        config: Config,
-        options: Mapping[str, object],
-        described: dict[str, object],
-        steps: int,
-        tensors: Mapping[str, Tensor],
-    ) -> "Checkpoint":
-        literals = {name: _literal(name, value) for name, value in options.items() if name not in _MACHINE_OPTIONS}
-        kept = {name: text for name, text in literals.items() if text}
+    def of(cls, learner: Learner, origin: Origin) -> "Checkpoint":
+        """Every rank must call it, and only between rounds."""
         return cls(
-            algorithm=config.algorithm,
-            env=env.name,
-            settings=config.given(),
-            literals=kept,
-            steps=steps,
-            tensors=tensors,
-            adapters=_adapters_of(env),
-            described=described,
+            algorithm=learner.config.algorithm,
+            env=learner.env.name,
+            settings=learner.config.given(),
+            literals=origin.literals,
+            steps=learner.steps,
+            tensors=learner.state(),
+            described=origin.described,
+            planned_steps=learner.planned_steps,
+            lineage=lineage_of(learner.env),
+            members=dict(learner.task.members),
+            spaces=learner.task.spaces,
+            fingerprints=origin.fingerprints(),
+            adapter_fingerprints={x.name: fingerprint_of_adapter(x) for x in learner.env.interface.adapters},
         )
 
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
         header, tensors = archive.read(file_of(path), FORMAT)
-        return cls(**header, tensors=tensors)
+        return cls(**(header if "lineage" in header else _from_version_1(header)), tensors=tensors)
 
     def write(self, path: Path) -> None:
         archive.write(path, FORMAT, self._header(), self.tensors)
@@ -81,7 +80,7 @@ class Checkpoint:
     @property
     def options(self) -> dict[str, Any]:
         """The saved keywords for `make`."""
-        return {name: _parsed(name, text) for name, text in self.literals.items()}
+        return {name: parse_literal(name, text) for name, text in self.literals.items()}
 
     def resumed_config(self, given: Config) -> FilledConfig:
         """The saved settings. `given` may change only the length of training and of the evaluation."""
@@ -105,24 +104,19 @@ class Checkpoint:
                 error.args = (f"{error}. The checkpoint was trained on {self.env}, with {saved}",)
             raise
 
-    def check_env(self, env: Env) -> None:
+    def check_same_run(self, learner: Learner, origin: Origin, allow_changed: Collection[str]) -> None:
+        """Refuses to resume with any change that loading the env's state would not notice."""
+        env = learner.env
         if env.name != self.env:
             raise ValueError(f"the checkpoint was trained on {self.env}, not {env.name}")
-        for adapter, saved, given in zip(env.interface.adapters, self.adapters or (), _adapters_of(env), strict=False):
-            if saved != given:
-                raise ValueError(
-                    f"the checkpoint saw {adapter.name} through {saved}, but this batch has {given}. "
-                    "From Python, pass the same adapters= as in training"
-                )
-
-    def check_options(self, described: Mapping[str, object]) -> None:
-        """Refuses changed keywords. An env with a saved state does that itself, when it loads the state."""
-        if self.described is None:
-            return
-        change = next(state_dict.changes(self.described, described), None)
-        if change:
-            name, saved, given = change
-            raise ValueError(f"the run has {name} = {saved}, and cannot resume with {given}")
+        if self.members:
+            learner.task.with_members(self.members)
+        if self.described is not None:
+            # The state holds the time limit of training, which `train_limit` may have replaced.
+            unchecked = ["max_steps"] if self.settings.get("train_limit") else []
+            origin.check_options(self.described, unchecked if env.savable else [*self.described, *origin.described])
+        if self.fingerprints is not None:
+            origin.check_objects(self.fingerprints, allow_changed)
 
     def _header(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "tensors"}
@@ -147,26 +141,22 @@ def algorithm_of(path: str | Path) -> str:
     return archive.read_header(file_of(path), FORMAT)["algorithm"]
 
 
-def describe_options(options: Mapping[str, object]) -> dict[str, object]:
-    """The keywords for `make`, as JSON data. Functions and classes are known by their names."""
-    return {k: state_dict.as_data(v) for k, v in options.items() if k not in (*_MACHINE_OPTIONS, *_ENGINE_OPTIONS)}
+def fingerprint_of_adapter(adapter: Adapter) -> Fingerprint:
+    """Its class, its env's kind of action, and its attributes other than spaces and private ones."""
+    attributes = {name: x for name, x in vars(adapter).items() if not name.startswith("_")}
+    del attributes["observation_space"]  # Its bounds follow the env's settings.
+    attributes |= {"actions": adapter.actions.sizes, "class": type(adapter)}
+    return {f"{name}{path}": text for name, x in attributes.items() for path, text in fingerprint(x).items()}
 
 
-def _adapters_of(env: Env) -> list[str]:
-    return [f"{type(x).__name__} with {x.feature_count()} features" for x in env.interface.adapters]
-
-
-def _literal(name: str, value: object) -> str | None:
-    """The value as a Python literal, or None if parsing that would not give the value back."""
-    if hasattr(value, "tolist"):  # An array or a tensor would come back as a list.
-        return None
-    try:
-        text = as_literal(value)
-        return text if _parsed(name, text) == value else None
-    except (ValueError, SyntaxError):
-        return None
-
-
-def _parsed(name: str, text: str) -> object:
-    value = ast.literal_eval(text)
-    return discrete_space(value) if name == "action_space" and value is not None else value
+def _from_version_1(header: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {"described": None, **header}
+    adapters = fields.pop("adapters", None) or []
+    return fields | {
+        "planned_steps": header["settings"]["steps"],
+        "lineage": [header["env"]],
+        "members": dict(zip(header["env"].split("+"), adapters, strict=False)),
+        "spaces": None,
+        "fingerprints": None,
+        "adapter_fingerprints": None,
+    }

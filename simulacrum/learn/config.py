@@ -5,9 +5,10 @@ A new setting needs an entry in `SETTINGS`, a field in the algorithm's config, a
 """
 
 import dataclasses
+import difflib
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -34,7 +35,9 @@ SETTINGS = {
     "gae_lambda": Setting(float, "Lambda of generalised advantage estimation (GAE).", 0, 1),
     "clip": Setting(float, "Clipping range of the probability ratio in the surrogate objective."),
     "entropy_weight": Setting(float, "Coefficient of the entropy bonus."),
-    "max_grad_norm": Setting(float, "Maximum norm for gradient clipping, applied to each network separately."),
+    "max_grad_norm": Setting(
+        float, "Maximum norm for gradient clipping, applied to each network separately (0 is off)."
+    ),
     "seed": Setting(int, "Random seed for the env, the initial weights and all sampling.", 0, 2**63 - 1),
     "scale_observations": Setting(bool, "Normalise observations by their running mean and standard deviation."),
     "indicators": Setting(
@@ -72,11 +75,41 @@ _ACCEPTED_TYPES: dict[type, tuple[type, str]] = {
     str: (str, "text"),
 }
 MIN_REPLAY_STEPS_PER_ENV = 8
+# What Stable-Baselines3 and CleanRL call our settings, where the spelling alone would not suggest them.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "total_timesteps": "steps",
+    "n_steps": "horizon",
+    "num_steps": "horizon",
+    "update_epochs": "epochs",
+    "ent_coef": "entropy_weight",
+    "clip_range": "clip",
+    "clip_coef": "clip",
+    "buffer_size": "capacity",
+    "learning_starts": "warmup",
+}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to add to an error about an unknown keyword, or nothing if none of the `known` is close."""
+    names = list(known)
+    close = [_OTHER_NAMES[name]] if _OTHER_NAMES.get(name) in names else difflib.get_close_matches(name, names, 1)
+    return f". Did you mean {close[0]!r}?" if close else ""
 
 
 @dataclass(frozen=True)
 class _Config:
     algorithm: ClassVar[str]
+
+    def __new__(cls, *values: Any, **settings: Any) -> Self:
+        for name in settings:
+            if name not in cls.names():
+                raise TypeError(f"{cls.algorithm.upper()} has no setting {name!r}{suggestion(name, cls.names())}")
+        return super().__new__(cls)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -98,6 +131,8 @@ def _checked(name: str, value: object) -> SettingValue:
         seats = value.split(",") if isinstance(value, str) else value
         if isinstance(seats, list | tuple) and all(isinstance(seat, str) for seat in seats):
             return ",".join(seat.strip() for seat in seats)
+    if setting.type is int and isinstance(value, float) and value.is_integer():  # Such as 1e6.
+        value = int(value)
     accepted, description = _ACCEPTED_TYPES[setting.type]
     bool_for_a_number = isinstance(value, bool) and setting.type is not bool
     if bool_for_a_number or not isinstance(value, accepted):

@@ -4,12 +4,15 @@
 """
 
 from collections.abc import Mapping
+from typing import Any
 
+from simulacrum.envs import registry
 from simulacrum.learn.config import DQNConfig, PPOConfig, SettingValue
 
 # The entries that are not a game's name.
 FORAGER_SEEING_BERRIES = "forager with see_berries"
 MIXED_BATCH = "a mixed batch"
+_NOT_FOR_THE_RULES = ("device", "backend", "debug", "failures_dir", "first_row")
 
 _SELF_PLAY = PPOConfig(gamma=1.0, scale_observations=False, scale_rewards=False)
 # Until the goal is first reached, advantages are pure noise and the policy's entropy collapses. Holding the sampling
@@ -92,22 +95,37 @@ _DQN = {
 GAME_DEFAULTS: dict[str, Mapping[str, PPOConfig | DQNConfig]] = {"ppo": _PPO, "dqn": _DQN}
 
 
-def defaults_for(algorithm: str, env: object, options: Mapping[str, object]) -> dict[str, SettingValue]:
-    """The own defaults of `make(env, **options)`. Rules of the user's have none."""
-    name = _entry_name(env, options)
+def defaults_for(
+    algorithm: str, env: object, options: Mapping[str, Any], num_envs: int | None = None
+) -> dict[str, SettingValue]:
+    """The own defaults of `make(env, num_envs, **options)`. A subclass of a built-in game has that game's."""
+    name, has_own_time_limit = _entry_for(env, options, num_envs)
     if name not in GAME_DEFAULTS[algorithm]:
         return {}
     defaults = GAME_DEFAULTS[algorithm][name].given()
-    # A shorter limit of the user's own is not lengthened, except for mountain car, which needs long episodes to learn.
-    max_steps = options.get("max_steps")
-    if name != "mountain_car" and isinstance(max_steps, int) and max_steps < defaults.get("train_limit", 0):
-        defaults["train_limit"] = 0
+    if has_own_time_limit:
+        defaults.pop("train_limit", None)
     return defaults
 
 
-def _entry_name(env: object, options: Mapping[str, object]) -> str:
+def _entry_for(env: object, options: Mapping[str, Any], num_envs: int | None) -> tuple[str, bool]:
+    """The name of the env's entry, and whether the user has set a time limit."""
+    from simulacrum.learn.keywords import rules_of
+    from simulacrum.runtime.factory import describe
+
+    has_own_time_limit = options.get("max_steps") is not None
     if isinstance(env, list | tuple | dict):
-        return MIXED_BATCH
-    if isinstance(env, str):
-        return FORAGER_SEEING_BERRIES if env == "forager" and options.get("see_berries") else env
-    return "gymnasium" if hasattr(env, "num_envs") else ""
+        return MIXED_BATCH, has_own_time_limit
+    rules = rules_of(env)
+    if rules is None:
+        return env if isinstance(env, str) else "gymnasium", has_own_time_limit
+    names = {entry: name for name, entry in registry.GAMES.items()}
+    built_in, name = next(((base, names[x]) for base in rules.__mro__ if (x := registry.entry_of(base))), (rules, ""))
+
+    sees_berries = options.get("see_berries")
+    if built_in is not rules:  # A subclass may set either in its constructor, so only an instance can tell.
+        n = num_envs or _PPO[name].filled({}).num_envs
+        game = describe(rules, n, **{key: x for key, x in options.items() if key not in _NOT_FOR_THE_RULES})
+        has_own_time_limit |= game.max_steps != getattr(built_in, "max_steps", None)
+        sees_berries = name == "forager" and getattr(game.build(n), "see_berries", False)
+    return FORAGER_SEEING_BERRIES if name == "forager" and sees_berries else name, has_own_time_limit

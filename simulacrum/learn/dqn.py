@@ -17,6 +17,7 @@ from simulacrum.learn.calls import Call, Replayed, run
 from simulacrum.learn.config import DQNConfig, FilledDQNConfig
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.engines import engine_for
+from simulacrum.learn.final_masks import FinalMasks
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
 from simulacrum.learn.optimizer import Adam
@@ -75,6 +76,8 @@ class DQNAgent(Agent):
         super().__init__(env)
         self.config = (config or DQNConfig()).replace(num_envs=env.num_envs).filled({})
         self.steps = 0
+        self.planned_steps = self.config.steps  # Epsilon is annealed over the first `exploration` of these.
+        self._final_masks = FinalMasks(env) if env.interface.masked else None
         with torch.inference_mode(False), torch.no_grad():
             task = Task.of(env.interface, self.config.indicators)
             self._build_networks_and_buffer(task)
@@ -190,6 +193,8 @@ class DQNAgent(Agent):
         self._set_epsilon(0, self._epsilon())
         _copy_into(self._seen, {"obs": obs, **(info or {})})
         run(self._action_calls)
+        if self._final_masks:
+            self._final_masks.before_step()
         return self._actions[0].clone()
 
     def _epsilon(self) -> float:
@@ -199,7 +204,7 @@ class DQNAgent(Agent):
             return 1.0
         if not config.exploration:
             return config.final_epsilon
-        fraction_left = max(0.0, 1 - self.steps / (config.exploration * config.steps))
+        fraction_left = max(0.0, 1 - self.steps / (config.exploration * self.planned_steps))
         return config.final_epsilon + (1 - config.final_epsilon) * fraction_left
 
     def observe(self, obs: Observation, action: Tensor, step: Sequence[Any]) -> None:
@@ -207,8 +212,8 @@ class DQNAgent(Agent):
             return
         _, reward, terminated, truncated, info = step
         extras = {}
-        if "legal_mask" in self._seen:  # After a truncation the mask is the next episode's, so all actions count.
-            extras["next_mask"] = info["legal_mask"] | (terminated | truncated)[:, None]
+        if self._final_masks:
+            extras["next_mask"] = self._final_masks.after_step(action, terminated, truncated, info)
         summed_reward = reward if reward.dim() == 1 else reward.flatten(1).sum(1)
         self.buffer.add_step(obs, action, (None, summed_reward, terminated, truncated, info), **extras)
         self.steps += self.env.num_envs
@@ -334,3 +339,4 @@ class DQN(Learner[FilledDQNConfig]):
     def load_shared_state(self, state: Mapping[str, Tensor]) -> None:
         header = json.loads(bytes(state["agent"].tolist()))
         self.agent.restore(header, state)
+        self.agent.planned_steps = self.planned_steps

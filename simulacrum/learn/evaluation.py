@@ -3,25 +3,25 @@
 import math
 import time
 import warnings
-from collections.abc import Mapping
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import torch
-from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from simulacrum.learn.config import FilledConfig
 from simulacrum.learn.distributed import ProcessGroup
+from simulacrum.learn.evaluation_env import copy_tunables, make_for_evaluation, rows_for
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.runs import Progress
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import Summary
-from simulacrum.runtime.factory import EnvSource, make
-from simulacrum.runtime.scoring import Estimate, Player, Score, score
+from simulacrum.runtime.factory import EnvSource
+from simulacrum.runtime.scoring import MAX_EPISODE_STEPS, Estimate, Player, Score, score
 
-_MAX_ROWS = 4096
-_MAX_STEP_BYTES = 2**28
+_Result = TypeVar("_Result")
 _MONITORED_GAMES = 256
 _MAX_MONITORING_FRACTION = 0.04  # Of the run's time.
 _SCRIPTED_OPPONENT_DIVISOR = 4  # An opponent other than "uniform" gets this many times fewer episodes.
@@ -38,6 +38,9 @@ class ScoreDetails(TypedDict, total=False):
     seats: list[ScoreEntry]  # In a team, each seat.
     instead: dict[str, ScoreEntry]  # In a team, each scripted player when it takes the learners' seats.
     against: dict[str, list[ScoreEntry]]  # In a turn-based game, the policy in each seat against each opponent.
+    cut_episodes: int  # If any, how many of the episodes had not ended after `cut_at_steps`.
+    cut_at_steps: int
+    error: str  # Why the evaluation failed. The score is then NaN.
 
 
 class Evaluation(NamedTuple):
@@ -46,9 +49,9 @@ class Evaluation(NamedTuple):
     details: ScoreDetails
 
 
-def _evaluation_seed(config: FilledConfig, process_group: ProcessGroup) -> int:
+def _evaluation_seed(seed: int) -> int:
     """Training's seeds are below 2**63, so this one gives episodes that the policy has not seen."""
-    return 2**63 + (config.seed + process_group.rank * 2**40) % 2**63
+    return 2**63 + seed % 2**63
 
 
 def evaluate(
@@ -59,28 +62,38 @@ def evaluate(
     trained_on: Env,
     process_group: ProcessGroup,
 ) -> Evaluation:
-    """Evaluates the players on `make(source, **options)`. Each rank plays its share of `config.episodes`."""
-    interface = trained_on.interface
-    episodes = -(-config.episodes // process_group.size)
-    if any(isinstance(x, VectorEnv) for x in (source, *options.values())):
-        env = trained_on  # The user's own vector env cannot be made again.
-    else:
-        max_rows = trained_on.num_envs  # An outside env's rows may be costly.
-        if interface.fields:
-            max_rows = min(_MAX_ROWS, _MAX_STEP_BYTES // sum(spec.nbytes for spec in interface.outputs))
-        rows_per_member = max(1, min(episodes, max_rows))
-        env = make(source, (len(interface.adapters) or 1) * rows_per_member, **options)
+    """Evaluates the players on `make(source, **options)`, tuned as `trained_on` is. Each rank plays its share.
 
+    A failure is a warning and an entry in the details, since raising it would cost the user the trained policy.
+    """
+    episodes = -(-config.episodes // process_group.size)
+    seed = config.seed + process_group.rank * 2**40
     policy = next(player for player in players if isinstance(player, Policy))
-    evaluator = _Evaluator(env, policy, episodes, _evaluation_seed(config, process_group), process_group)
     try:
-        if "player" in interface.situation:
-            return evaluator.against_each_opponent()
-        return evaluator.as_trained(players)
+        rows = rows_for(episodes, trained_on)
+        env = _on_all_ranks(lambda: make_for_evaluation(source, options, trained_on, rows), process_group)
+        with closing(env):
+            evaluator = _Evaluator(env, policy, episodes, seed, process_group)
+            return evaluator.against_each_opponent() if policy.task.turn_based else evaluator.as_trained(players)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        warnings.warn(f"training finished, but the evaluation failed, so the score is NaN. {reason}", stacklevel=4)
+        return Evaluation(Estimate(math.nan, math.nan), 0, {"error": reason})
     finally:
         policy.seed(0)
-        if env is not trained_on:
-            env.close()
+
+
+def _on_all_ranks(work: Callable[[], _Result], process_group: ProcessGroup) -> _Result:
+    """If the work fails on one rank it raises on all, so that none is left waiting in a collective."""
+    failed = torch.ones(1, device=process_group.device)
+    try:
+        result = work()
+        failed.zero_()
+    finally:
+        process_group.all_reduce(failed)
+    if failed.item():
+        raise RuntimeError("another process of the run failed")
+    return result
 
 
 class _Evaluator:
@@ -90,72 +103,78 @@ class _Evaluator:
         self.episodes = episodes  # On this rank, for each member of a mixed batch.
         self.seed = seed
         self.process_group = process_group
-        self.members = len(env.interface.adapters) or 1
 
     def as_trained(self, players: list[Player]) -> Evaluation:
         """For one agent, a team or a mixed batch."""
         env = self.env
-        (result,) = self._play([players], self.episodes)
-        details: ScoreDetails = {}
-        if self.members > 1:
-            env_ids = env.situation()["env_id"].cpu().repeat(len(result.returns) // env.num_envs)
+        task = self.policy.task
+        (result,) = self._play([players], self.episodes * (len(task.members) or 1))
+        details = _cut_details(result.cut)
+        if len(task.members) > 1:
             details["envs"] = {
-                name: _entry(Estimate.of(result.returns[env_ids == env_id, 0]))
-                for env_id, name in enumerate(self.policy.task.env_names)
+                name: _entry(Estimate.of(result.returns[result.env_ids == env_id, 0]))
+                for env_id, name in enumerate(task.env_names)
             }
         elif env.seats > 1:
             details["seats"] = [_entry(estimate) for estimate in result.seats]
             details["instead"] = {}
             for baseline in env.scripted_players:
                 lineup = [baseline if player is self.policy else player for player in players]
-                scores = self._play([lineup], self.episodes, optional_player=baseline)
-                if scores:
+                if scores := self._play_if_able([lineup], self.episodes, baseline):
                     details["instead"][baseline] = _entry(scores[0].team)
         returns = result.returns.mean(1) if env.seats > 1 else result.returns.sum(1)
-        return Evaluation(Estimate.of(returns), len(returns), details)
+        return Evaluation(Estimate.of(returns, result.env_ids), len(returns), details)
 
     def against_each_opponent(self) -> Evaluation:
         """For a turn-based game. The policy takes each seat in turn, and its mean return is against uniform play."""
         env = self.env
         against: dict[str, list[ScoreEntry]] = {}
-        returns = {}
         for opponent in env.scripted_players:
-            divisor = env.seats if opponent == "uniform" else env.seats * _SCRIPTED_OPPONENT_DIVISOR
             lineups = [_seated(env, self.policy, seat, opponent) for seat in range(env.seats)]
-            scores = self._play(lineups, -(-self.episodes // divisor), optional_player=opponent)
-            if not scores:
-                continue
-            against[opponent] = [{**_entry(x.seats[seat]), "wins": x.wins(seat).mean} for seat, x in enumerate(scores)]
-            returns[opponent] = torch.cat([x.returns[:, seat] for seat, x in enumerate(scores)])
-        return Evaluation(Estimate.of(returns["uniform"]), len(returns["uniform"]), {"against": against})
+            if opponent == "uniform":
+                scores = against_uniform = self._play(lineups, -(-self.episodes // env.seats))
+            else:
+                episodes = -(-self.episodes // (env.seats * _SCRIPTED_OPPONENT_DIVISOR))
+                scores = self._play_if_able(lineups, episodes, opponent)
+            if scores:
+                against[opponent] = [
+                    {**_entry(x.seats[seat]), "wins": x.wins(seat).mean} for seat, x in enumerate(scores)
+                ]
+        returns = torch.cat([x.returns[:, seat] for seat, x in enumerate(against_uniform)])
+        seats = torch.cat([torch.full_like(x.lengths, seat) for seat, x in enumerate(against_uniform)])
+        details = _cut_details(torch.cat([x.cut for x in against_uniform]))
+        details["against"] = against
+        return Evaluation(Estimate.of(returns, seats), len(returns), details)
 
-    def _play(self, lineups: list[list[Player]], episodes: int, optional_player: str | None = None) -> list[Score]:
-        """The score of each lineup, gathered from all ranks.
+    def _play(self, lineups: list[list[Player]], episodes: int) -> list[Score]:
+        """The score of each lineup, gathered from all ranks. Each has a seed of its own, so they are independent."""
 
-        The user did not ask for an `optional_player`, so its failure must not cost them the trained policy. If it fails
-        on any rank, the result is empty.
-        """
-        scores = []
-        failure = None
+        def play() -> list[Score]:
+            seeds = [_evaluation_seed(self.seed + number * 2**32) for number in range(len(lineups))]
+            return [score(self.env, lineup, episodes, seed) for lineup, seed in zip(lineups, seeds, strict=True)]
+
+        return [Score(*map(self._gather, result)) for result in _on_all_ranks(play, self.process_group)]
+
+    def _play_if_able(self, lineups: list[list[Player]], episodes: int, scripted_player: str) -> list[Score]:
+        """The user did not ask for this player, so its failure must not cost them the score: it gives no scores."""
         try:
-            for lineup in lineups:
-                self.policy.seed(self.seed)
-                scores.append(score(self.env, lineup, episodes * self.members, self.seed))
+            return self._play(lineups, episodes)
         except Exception as error:
-            if optional_player in (None, "uniform"):
-                raise
-            failure = error
-        failed = torch.tensor([float(failure is not None)], device=self.env.device)
-        if self.process_group.all_reduce(failed).item():
-            if failure:
-                message = f"the scripted player {optional_player!r} failed, so it is left out: {failure}"
-                warnings.warn(message, stacklevel=2)
+            warnings.warn(f"the scripted player {scripted_player!r} failed, so it is left out: {error}", stacklevel=2)
             return []
-        return [Score(self._gather(x.returns), self._gather(x.lengths), self._gather(x.terminated)) for x in scores]
 
     def _gather(self, by_episode: Tensor) -> Tensor:
-        total = len(by_episode) * self.process_group.size
-        return self.process_group.all_gather_rows(by_episode.to(self.env.device), total).cpu()
+        """The ranks may have played different numbers of episodes."""
+        group = self.process_group
+        counts = group.all_gather_rows(torch.tensor([len(by_episode)], device=group.device), group.size).tolist()
+        padded = by_episode.new_zeros((max(counts), *by_episode.shape[1:]), device=group.device)
+        padded[: len(by_episode)] = by_episode
+        parts = group.all_gather_rows(padded, len(padded) * group.size).cpu().split(len(padded))
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+
+def _cut_details(cut: Tensor) -> ScoreDetails:
+    return {"cut_episodes": int(cut.sum()), "cut_at_steps": MAX_EPISODE_STEPS} if cut.any() else {}
 
 
 def _entry(estimate: Estimate) -> ScoreEntry:
@@ -174,10 +193,10 @@ class Monitor:
 
     def __init__(self, source: EnvSource, options: Mapping[str, Any], learner: Learner) -> None:
         self.learner = learner
-        self.seed = _evaluation_seed(learner.config, learner.process_group)
+        self.seed = learner.config.seed
         self.env = None
         if learner.task.turn_based and learner.process_group.is_leader:
-            self.env = make(source, min(_MONITORED_GAMES, learner.env.num_envs), **options)
+            self.env = make_for_evaluation(source, options, learner.env, min(_MONITORED_GAMES, learner.env.num_envs))
         self.next_time: float | None = None
 
     def progress(self, summary: Summary, steps: int, total_steps: int, speed: float, seconds: float) -> Progress:
@@ -204,7 +223,8 @@ class Monitor:
         started = time.monotonic()
         if self.next_time is not None and started < self.next_time:
             return math.nan
-        self.seed = 2**63 + (self.seed + 1) % 2**63
+        self.seed = _evaluation_seed(self.seed + 1)
+        copy_tunables(self.learner.env, env)
         lineups = [_seated(env, self.learner.policy, seat, "uniform") for seat in range(env.seats)]
         means = [score(env, lineup, seed=self.seed).seats[seat].mean for seat, lineup in enumerate(lineups)]
         if self.next_time is None:  # The first time is mostly compiling, so it says nothing about the cost.

@@ -35,6 +35,8 @@ class Learner(ABC, Generic[ConfigT]):
         self.rows = process_group.rows_of(config.num_envs)
         self.generator = torch.Generator().manual_seed(config.seed)
         self.steps = 0
+        # The length that exploration is scheduled over. Lengthening a run leaves it alone, or exploration would return.
+        self.planned_steps = config.steps
         self.steps_per_round = config.num_envs * config.horizon
         self.rounds = -(-config.steps // self.steps_per_round)
 
@@ -86,10 +88,11 @@ class Learner(ABC, Generic[ConfigT]):
             state[name] = self.process_group.all_gather_rows(tensor, self.config.num_envs)
         return state
 
-    def load(self, state: Mapping[str, Tensor], steps: int) -> None:
+    def load(self, state: Mapping[str, Tensor], steps: int, planned_steps: int) -> None:
         """Resumes from what `state` returned, on any number of ranks."""
         env = self.env
         ours = slice(self.rows.start, self.rows.stop)
+        self.planned_steps = min(planned_steps, self.config.steps)
         self.load_shared_state(state)
         load_exactly(self._stored_row_state(), {key: x[ours] for key, x in state.items() if key.startswith("rows.")})
         self.steps = steps

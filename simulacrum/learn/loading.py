@@ -4,9 +4,11 @@ from pathlib import Path
 
 import torch
 
-from simulacrum.learn.checkpoints import Checkpoint
+from simulacrum.learn.checkpoints import Checkpoint, fingerprint_of_adapter
 from simulacrum.learn.dqn import DQN
+from simulacrum.learn.fingerprints import first_change
 from simulacrum.learn.learner import Learner
+from simulacrum.learn.origin import lineage_of
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.ppo import PPO
 from simulacrum.learn.task import Task
@@ -21,7 +23,8 @@ def load_policy(checkpoint: str | Path | Checkpoint, env: Env) -> Policy:
 
     Args:
         checkpoint: A run's folder, or a checkpoint file.
-        env: A batch of the game that the policy was trained on, of any size and on any device.
+        env: A batch of the game that the policy was trained on or of a subclass, with any size, device and settings
+            under which the spaces are the same. For a mixed policy, any of its members in any order.
 
     Returns:
         A `Policy`. `policy(obs, info)` gives the whole batch's actions.
@@ -39,9 +42,41 @@ def load_policy(checkpoint: str | Path | Checkpoint, env: Env) -> Policy:
         torch.Size([3])
     """
     saved = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.read(checkpoint)
-    saved.check_env(env)
+    _check_game(saved, env)
     with torch.inference_mode(False):
-        task = Task.of(env.interface, saved.config.indicators)
+        task = Task.of(env.interface, saved.config.indicators).with_members(saved.members)
+        _check_adapters(saved, env)
         policy = LEARNERS[saved.algorithm].new_policy(task, saved.config, torch.Generator())
-        load_exactly(policy.state_dict(prefix="policy."), saved.tensors)
-        return policy.to(env.device)
+        misfit = f"the policy was trained on {saved.spaces or 'other spaces'}, and {env.name} has {task.spaces}"
+        try:
+            load_exactly(policy.state_dict(prefix="policy."), saved.tensors)
+        except ValueError as error:
+            raise ValueError(f"{misfit}; {error}") from None
+        if saved.spaces not in (None, task.spaces):
+            raise ValueError(misfit)
+        return policy.to(env.device).for_env(env)
+
+
+def _check_game(saved: Checkpoint, env: Env) -> None:
+    if saved.members and env.interface.adapters:
+        return
+    if saved.members:
+        raise ValueError(
+            f"the checkpoint was trained on the mixed batch {saved.env}, not {env.name}. "
+            f"To play one member, make a mixed batch of it alone, as in make([{next(iter(saved.members))!r}])"
+        )
+    if env.interface.adapters or not set(saved.lineage) & set(lineage_of(env)):
+        kind = "the mixed batch " if env.interface.adapters else ""
+        raise ValueError(f"the checkpoint was trained on {saved.env}, not {kind}{env.name}")
+
+
+def _check_adapters(saved: Checkpoint, env: Env) -> None:
+    if saved.adapter_fingerprints is None:
+        return
+    for adapter in env.interface.adapters:
+        path = first_change(saved.adapter_fingerprints[adapter.name], fingerprint_of_adapter(adapter))
+        if path is not None:
+            raise ValueError(
+                f"{adapter.name}'s adapter has changed since training, in {path}. "
+                "From Python, pass the same adapters= as in training"
+            )

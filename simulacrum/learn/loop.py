@@ -5,13 +5,12 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from gymnasium.vector import VectorEnv
 
 from simulacrum.errors import BadAction
 from simulacrum.learn import checkpoints, evaluation
@@ -20,9 +19,12 @@ from simulacrum.learn.config import Config, FilledPPOConfig
 from simulacrum.learn.defaults import defaults_for
 from simulacrum.learn.distributed import join_process_group
 from simulacrum.learn.evaluation import ScoreDetails
+from simulacrum.learn.keywords import split_keywords, suggesting_names, vector_env_of
 from simulacrum.learn.learner import Learner
+from simulacrum.learn.origin import Origin
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.runs import NEW_FOLDER, Progress, RunDir, RunFolder
+from simulacrum.learn.seats import check_agents, check_rewards_do_not_cancel
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import Summary
 from simulacrum.runtime.factory import EnvSource, make
@@ -46,7 +48,7 @@ class Result(NamedTuple):
     steps: int  # Env steps of training.
     steps_per_second: float
     backend: str
-    details: ScoreDetails  # Scores by seat, by opponent or by env.
+    details: ScoreDetails  # Scores by seat, by opponent or by env, and whether episodes were cut or scoring failed.
     run_dir: Path | None
 
 
@@ -66,36 +68,43 @@ def train(
     *,
     run_dir: RunDir = None,
     resume: str | Path | None = None,
+    allow_changed: str | Collection[str] = (),
     distributed: bool = False,
     before_round: Callable[[Env, int], None] | None = None,
     **options: Any,
 ) -> Result:
     """Trains any algorithm. `ppo.train` describes the arguments."""
+    config, options = split_keywords(env, config, options)
     device = options["device"] = resolve_device(options.get("device", "cpu"))
     with join_process_group(device, distributed) as process_group, torch.inference_mode(False), torch.no_grad():
         saved = checkpoints.read_on_all_ranks(resume, process_group) if resume is not None else None
-        if isinstance(env, VectorEnv):
-            config = config.replace(num_envs=env.num_envs * process_group.size)
+        if (vector_env := vector_env_of(env, options)) is not None:
+            config = _with_num_envs(config, vector_env.num_envs * process_group.size)
         if saved:
             filled = saved.resumed_config(config)
             options = saved.options | options
         else:
-            filled = config.filled(defaults_for(config.algorithm, env, options))
+            with suggesting_names(env, config, options):
+                filled = config.filled(defaults_for(config.algorithm, env, options, config.num_envs))
 
         rows = process_group.rows_of(filled.num_envs)
         first_row = options.pop("first_row", 0) + rows.start
-        described_options = checkpoints.describe_options(options)  # Before the env can change them.
+        origin = Origin(env, options, before_round)
         training_options = dict(options)
         if isinstance(filled, FilledPPOConfig) and filled.train_limit:
             training_options["max_steps"] = filled.train_limit
-        with saved.explaining_saved_options() if saved else nullcontext():
+        with saved.explaining_saved_options() if saved else nullcontext(), suggesting_names(env, config, options):
             batch = make(env, len(rows), first_row=first_row, **training_options)
 
         with closing(batch):
-            with closing(
-                _Run(algorithm(batch, filled, process_group), options, described_options, before_round)
-            ) as run:
-                run.begin(saved, run_dir, resume)
+            if not saved:  # A resumed run goes on with the agents that it has.
+                check_agents(batch.interface)
+            with closing(_Run(algorithm(batch, filled, process_group), origin, before_round)) as run:
+                if saved:
+                    run.load(saved, [allow_changed] if isinstance(allow_changed, str) else allow_changed)
+                else:
+                    run.start()
+                run.open_folder(run_dir, resume)
                 steps_per_second = run.train(report, evaluation.Monitor(env, options, run.learner))
             policy = run.learner.policy
             players = run.learner.players()
@@ -117,6 +126,12 @@ def train(
     )
 
 
+def _with_num_envs(config: Config, num_envs: int) -> Config:
+    if config.num_envs not in (None, num_envs):
+        raise ValueError(f"num_envs is {config.num_envs}, but the vector env gives {num_envs}; leave num_envs unset")
+    return config.replace(num_envs=num_envs)
+
+
 class _Status(NamedTuple):
     """How the rounds since the last report went, on all ranks together."""
 
@@ -127,17 +142,10 @@ class _Status(NamedTuple):
 
 
 class _Run:
-    def __init__(
-        self,
-        learner: Learner,
-        options: dict[str, Any],
-        described_options: dict[str, object],
-        before_round: Callable[[Env, int], None] | None,
-    ) -> None:
+    def __init__(self, learner: Learner, origin: Origin, before_round: Callable[[Env, int], None] | None) -> None:
         self.learner = learner
         self.process_group = learner.process_group
-        self.options = options
-        self.described_options = described_options
+        self.origin = origin
         self.before_round = before_round
         self.folder: RunFolder | None = None  # Only rank 0 has it.
         self.saves_checkpoints = False
@@ -145,23 +153,27 @@ class _Run:
         self.last_save_time = time.monotonic()
         self.last_save_seconds = 0.0
 
-    def begin(self, saved: Checkpoint | None, run_dir: RunDir, resume: str | Path | None) -> None:
+    def start(self) -> None:
         learner = self.learner
-        if saved:
-            saved.check_env(learner.env)
-            if not learner.env.savable:
-                saved.check_options(self.described_options)
-            learner.load(saved.tensors, saved.steps)
-        else:
-            with self._watching_for_divergence():
-                learner.start()
-            learner.rollout.stats.take()  # The warm-up's episodes are not reported.
+        with self._watching_for_divergence():
+            learner.start()
+        learner.rollout.stats.take()  # The warm-up's episodes are not reported.
+        check_rewards_do_not_cancel(learner.env.interface, learner.rollout.reward)
 
-        def open_folder() -> bytes:
-            self.folder = RunFolder.open(run_dir, resume, learner.env.name, learner.steps)
+    def load(self, saved: Checkpoint, allow_changed: Collection[str]) -> None:
+        def on_leader() -> bytes:  # The checkpoint describes rank 0's functions, and others' may hold their own rank.
+            saved.check_same_run(self.learner, self.origin, allow_changed)
+            return b""
+
+        self.process_group.broadcast_from_leader(on_leader)
+        self.learner.load(saved.tensors, saved.steps, saved.planned_steps)
+
+    def open_folder(self, run_dir: RunDir, resume: str | Path | None) -> None:
+        def on_leader() -> bytes:
+            self.folder = RunFolder.open(run_dir, resume, self.learner.env.name, self.learner.steps)
             return b"saving" if self.folder else b""
 
-        self.saves_checkpoints = bool(self.process_group.broadcast_from_leader(open_folder))
+        self.saves_checkpoints = bool(self.process_group.broadcast_from_leader(on_leader))
         self._save()
 
     def train(self, report: Callable[[Progress], None] | None, monitor: evaluation.Monitor) -> float:
@@ -230,9 +242,7 @@ class _Run:
         started = time.monotonic()
         learner = self.learner
         if self.saves_checkpoints:
-            checkpoint = Checkpoint.of(
-                learner.env, learner.config, self.options, self.described_options, learner.steps, learner.state()
-            )
+            checkpoint = Checkpoint.of(learner, self.origin)
             if self.folder:
                 self.folder.save(checkpoint)
         self.saved_steps = learner.steps
@@ -255,13 +265,31 @@ class _Run:
         try:
             yield
         except BadAction as error:
-            if self.learner.task.masked and not self.learner.env.situation()["legal_mask"].any(-1).all():
-                raise
+            _check_has_legal_actions(self.learner.env)
             raise self._diverged() from error
 
     def close(self) -> None:
         if self.folder:
             self.folder.close()
+
+
+def _check_has_legal_actions(env: Env) -> None:
+    interface = env.interface
+    if not interface.masked:
+        return
+    situation = env.situation()
+    entries = situation["legal_mask"].split(list(interface.actions.sizes) or interface.actions.shape[0], 1)
+    stuck = torch.stack([~entry.any(1) for entry in entries], 1)
+    for env_id, adapter in enumerate(interface.adapters):
+        if adapter.actions.continuous:  # Its rows' masks are always empty.
+            stuck[situation["env_id"] == env_id] = False
+    if stuck.any():
+        row, entry = stuck.nonzero()[0].tolist()
+        where = f" for entry {entry} of its action" if len(entries) > 1 else ""
+        raise BadAction(
+            f"row {row} has no legal action{where}. legal_mask() must allow at least one, such as a pass, "
+            "until the episode ends"
+        )
 
 
 @contextmanager

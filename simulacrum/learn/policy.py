@@ -1,5 +1,6 @@
 """A trained player: observation normalisation, and an actor network for each group of seats that share one."""
 
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from simulacrum.learn.networks import CNN, MLP
 from simulacrum.learn.normalisation import Normaliser
 from simulacrum.learn.stored_keys import store_as
 from simulacrum.learn.task import Task
+from simulacrum.runtime.env import Env
 from simulacrum.runtime.scoring import POLICY_RNG, seeded_rng_states
 from simulacrum.support.dynamo import uncompiled
 
@@ -33,8 +35,8 @@ def network_for(task: Task, hidden: int, outputs: int, output_gain: float, gener
 class Policy(nn.Module):
     """What `train` and `load_policy` return. `policy(obs, info)` gives the whole batch's actions.
 
-    It takes what `reset` or `step` returned, at any batch size, and returns actions of the shape and dtype that
-    `env.step` takes. `info` may be left out unless the game has a legal mask or the batch is mixed. It samples its
+    It takes what `reset` or `step` returned, at any batch size, and returns actions inside the action space, as
+    `env.step` takes them. `info` may be left out unless the game has a legal mask or the batch is mixed. It samples its
     actions, unless `greedy` is set. Seats that it was not trained for get a neutral action.
 
     Example:
@@ -65,12 +67,42 @@ class Policy(nn.Module):
             network_for(task, hidden, task.action_head.width, _ACTOR_OUTPUT_GAIN, generator) for _ in seat_groups
         )
         store_as(self, obs_normaliser="scaler")
+        # For each `env_id` of the mixed batch that it plays in, that member's number in training.
+        self._member_ids = list(range(len(task.members)))
         self.seed(0)
 
     def seed(self, seed: int) -> None:
         """Restarts its sampling from this seed."""
         self._seed = seed
+        self._rng_states: dict[int, Tensor] = {}  # By group, for as many rows as it has ever been given.
         self._inference: _Inference | None = None
+
+    def reset(self, mask: Tensor | None = None) -> None:
+        """Starts new episodes in the rows of a bool[N] mask, or in all. A feed-forward policy has nothing to forget."""
+
+    def for_env(self, env: Env) -> "Policy":
+        """The policy that plays in `env`: itself, unless that mixes only some of its members, or in another order.
+
+        It then gives a policy with the same networks, which matches the members by name.
+        """
+        if not (self.task.is_mixed and env.interface.adapters):
+            return self
+        task = Task.of(env.interface)
+        seen_as = task.with_members(self.task.members)
+        member_ids = [seen_as.env_names.index(name) for name in task.env_names]
+        if member_ids == self._member_ids:
+            return self
+        matched = copy.copy(self)
+        matched.task = seen_as
+        matched._member_ids = member_ids
+        matched.seed(self._seed)
+        return matched
+
+    def _continued_rng_states(self, group: int, fresh: Tensor) -> Tensor:
+        """Each row's generator goes on from where it was, whatever the batch size was then. New rows start `fresh`."""
+        earlier = self._rng_states.get(group, fresh).to(fresh.device)
+        self._rng_states[group] = torch.cat([earlier, fresh[len(earlier) :]])
+        return self._rng_states[group][: len(fresh)]
 
     @uncompiled
     def forward(self, obs: Observation, info: Mapping[str, Any] | None = None) -> Tensor:
@@ -256,11 +288,14 @@ class _Inference:
         if task.is_mixed:
             self.info["env_id"] = torch.empty(n, dtype=torch.int64, device=device)
         self.actions = task.actions.valid_actions(n, None).to(device).contiguous()[None].clone()
+        self.action_bounds = task.action_bounds.to(device)
+        self.member_ids = torch.tensor(policy._member_ids, dtype=torch.int64, device=device)
 
         actors = [Actor(policy, group, self.actions, policy._seed) for group in range(len(policy.seat_groups))]
         fixed_obs = self.obs.get(None, self.obs)
         self.calls: list[Call] = [actor.engine.sync_weights for actor in actors]
-        for actor in actors:
+        for group, actor in enumerate(actors):
+            actor.rng_states = policy._continued_rng_states(group, actor.rng_states)
             self.calls += actor.action_calls(0, fixed_obs, self.info, policy.greedy)
 
     def act(self, obs: Observation, info: Mapping[str, Any]) -> Tensor:
@@ -272,7 +307,11 @@ class _Inference:
                 raise ValueError(
                     f"this policy needs info[{name!r}], of shape {list(fixed.shape)}: call policy(obs, info)"
                 )
-            # Kernels index with the env's id unchecked.
-            fixed.copy_(info[name].clamp(0, len(self.task.env_names) - 1) if name == "env_id" else info[name])
+            fixed.copy_(info[name])
+        bounds = self.action_bounds
+        if self.task.is_mixed:
+            env_ids = self.info["env_id"].clamp(0, len(self.member_ids) - 1)  # A GPU cannot check without waiting.
+            bounds = bounds[:, env_ids]
+            torch.index_select(self.member_ids, 0, env_ids, out=self.info["env_id"])
         run(self.calls)
-        return self.actions[0].clone()
+        return self.actions[0].clamp(*bounds) if self.task.actions.continuous else self.actions[0].clone()

@@ -52,9 +52,11 @@ def train(
         env: Anything that `simulacrum.make` takes: a name, a class, a list of those, or a Gymnasium vector env.
         config: The settings. One left as None takes the game's own default, or else the general one.
         report: Called with a `Progress` a few times a second.
-        **options: Keywords for `make`, such as `device`, and four that `train` takes itself:
+        **options: Settings, such as `seed`, which replace the config's; keywords for `make`, such as `device`; and
+            five that `train` takes itself:
             `run_dir` is a new folder for the checkpoint, the log and the curve. Without it nothing is written.
             `resume` is such a folder, or a checkpoint, to go on from.
+            `allow_changed` names what a resumed run may differ in: "rules", "before_round", or a function's keyword.
             `distributed=True` shares the batch among torchrun's processes.
             `before_round(env, steps)` is called before each rollout, to tune the env or switch a mixed batch's rows.
 
@@ -181,7 +183,7 @@ class PPO(Learner[FilledPPOConfig]):
         if self.config.noise_hold > 1:
             # Held noise biases the gradient, so it is only for the start. In a mixed batch it kept pendulum from
             # learning, so there it is only for discrete actions.
-            in_first_quarter = 4 * self.steps < self.config.steps
+            in_first_quarter = 4 * self.steps < self.planned_steps
             for group in self.groups:
                 group.actor.hold_noise(
                     discrete=in_first_quarter, continuous=in_first_quarter and not self.task.is_mixed

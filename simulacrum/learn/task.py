@@ -1,9 +1,8 @@
 """How an env looks to a learner: who acts, what each agent sees, and how its actions are sampled."""
 
 import math
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from gymnasium import Space, spaces
@@ -14,6 +13,7 @@ from simulacrum.contract.interface import Interface
 from simulacrum.contract.outputs import Observation
 from simulacrum.kernels.library.policy import ActionHead
 from simulacrum.learn.networks import is_image
+from simulacrum.learn.seats import agents_of
 from simulacrum.runtime.mixed.adapters import Adapter
 
 MAX_HEAD_WIDTH = 2**16
@@ -34,8 +34,11 @@ class Task:
     action_head: ActionHead
     action_start: Tensor  # The lowest value of each discrete action.
     action_scales: Tensor  # For continuous actions: see `kernels.library.policy.Gaussian`.
+    action_bounds: Tensor  # [2, ...]: the lowest and the highest action. In a mixed batch, one for each `env_id`.
     indicators: Tensor  # int64[count, 2]: a column of the observation, and a value that gets an input of its own.
-    env_names: tuple[str, ...] = ()  # The members of a mixed batch. Any other batch has none.
+    spaces: str  # One agent's observation and action, in words. A policy fits any env that has the same.
+    # A mixed batch's members by name, each with its adapter in words. Any other batch has none.
+    members: Mapping[str, str] = field(default_factory=dict)
     embedding_size: int = 0  # Of the learned embedding of a mixed batch's member.
 
     @classmethod
@@ -46,15 +49,7 @@ class Task:
         turn_based = "player" in interface.situation
         reward_size = interface.outputs[interface.positions.reward].size
 
-        agents = 1 if turn_based else interface.seats
-        if agents > 1 and not all(torch.equal(x, x[:1].expand_as(x)) for x in (spec.low, spec.high)):
-            agents = 1  # Agents with different action spaces cannot share a policy head.
-        if agents == 1 and not turn_based and reward_size > 1:
-            warnings.warn(
-                f"{interface.name}'s rewards are added up for one agent. For several, the action and the reward must "
-                "lead with an agent axis, and every agent must have the same actions",
-                stacklevel=2,
-            )
+        agents = agents_of(interface)
 
         shared_by = {}
         for key, part in interface.observation.items():
@@ -77,7 +72,9 @@ class Task:
             action_scales = torch.zeros(1, 3, 1, device="cpu")
         if not 0 < action_head.width <= MAX_HEAD_WIDTH or min(action_head.discrete_sizes, default=1) < 1:
             raise ValueError(f"{spec.space} has too many choices for a policy, which can weigh {MAX_HEAD_WIDTH:,}")
+        action_bounds = torch.stack([spec.low, spec.high])
         if adapters:
+            action_bounds = torch.stack([_token_bounds(adapter) for adapter in adapters], 1)
             action_head = ActionHead(discrete_sizes=(len(low),), continuous_dims=len(low))
             action_scales = torch.stack([_token_action_scales(adapter) for adapter in adapters])
 
@@ -94,14 +91,37 @@ class Task:
             action_head=action_head,
             action_start=action_start,
             action_scales=action_scales.float(),
+            action_bounds=action_bounds,
             indicators=_indicators(interface.observation_space, agents // shared_by.get(None, 1), indicators),
-            env_names=tuple(adapter.name for adapter in adapters),
+            spaces=_describe_spaces(interface, shared_by, agents, action_head),
+            members={adapter.name: adapter.describe() for adapter in adapters},
             embedding_size=adapters[0].sizes.task if adapters else 0,
         )
 
+    def with_members(self, trained_on: Mapping[str, str]) -> "Task":
+        """This mixed batch as a policy sees it that was trained on those members, which must include all of ours."""
+        if not self.is_mixed:
+            return self
+        names = list(trained_on)
+        action_scales = self.action_scales.new_zeros((len(names), *self.action_scales.shape[1:]))
+        for (name, adapter), scales in zip(self.members.items(), self.action_scales, strict=True):
+            if name not in trained_on:
+                raise ValueError(f"the policy has never seen {name!r}; it was trained on: {', '.join(names)}")
+            if adapter != trained_on[name]:
+                raise ValueError(
+                    f"the policy saw {name} through {trained_on[name]}, but this batch has {adapter}. "
+                    "From Python, pass the same adapters= as in training"
+                )
+            action_scales[names.index(name)] = scales
+        return replace(self, members=dict(trained_on), action_scales=action_scales)
+
+    @property
+    def env_names(self) -> tuple[str, ...]:
+        return tuple(self.members)
+
     @property
     def is_mixed(self) -> bool:
-        return bool(self.env_names)
+        return bool(self.members)
 
     @property
     def obs_width(self) -> int:
@@ -134,6 +154,21 @@ class Task:
         return [(obs if key is None else obs[key]).view(-1, width) for key, width in self.obs_widths.items()]
 
 
+def _describe_spaces(
+    interface: Interface, shared_by: Mapping[str | None, int], agents: int, action_head: ActionHead
+) -> str:
+    """Checkpoints store this text, and are matched by it."""
+    parts = []
+    for key, part in interface.observation.items():
+        has_agent_axis = shared_by[key] < agents
+        shape = list(part.shape[1:] if has_agent_axis else part.shape)
+        parts.append(str(shape) if key is None else f"{key} {shape}")
+    actions = f"discrete actions of sizes {list(action_head.discrete_sizes)}"
+    if action_head.continuous_dims:
+        actions = f"{action_head.continuous_dims} continuous actions"
+    return f"observations of shape {', '.join(parts)} and {actions}"
+
+
 def _indicators(space: Space, agents: int, max_range: int) -> Tensor:
     """Every value of a small `Discrete` space, and the values between the bounds of a `Box`'s small integer ranges."""
     pairs = []
@@ -155,6 +190,15 @@ def _token_action_scales(adapter: Adapter) -> Tensor:
     if spec.continuous:
         scales[:, : spec.low.numel()] = _action_scales(spec.low.flatten(), spec.high.flatten(), adapter.scale)
     return scales
+
+
+def _token_bounds(adapter: Adapter) -> Tensor:
+    """[2, action size]. A token has bounds where it is the member's own continuous action."""
+    spec = adapter.actions
+    bounds = torch.tensor([[-math.inf], [math.inf]], dtype=torch.float32, device="cpu").repeat(1, adapter.sizes.action)
+    if spec.continuous and type(adapter).action is Adapter.action:
+        bounds[:, : spec.low.numel()] = torch.stack([spec.low.flatten(), spec.high.flatten()])
+    return bounds
 
 
 def _action_scales(low: Tensor, high: Tensor, initial_std: float = 0.6) -> Tensor:

@@ -90,6 +90,9 @@ class BatchedEnv(ABC):
     action_space: Space | None = None
     observation_space: Space | None = None
     max_steps: int | None = None
+    # How many agents act at once, each with its own entry on the first axis of the action and of the reward. With 1,
+    # a reward's entries are the terms of one agent's reward. `train` asks for it where the shapes could mean either.
+    simultaneous_agents: int | None = None
     worst_return: float = -1.0  # What other libraries' clients pay a player who forfeits by an illegal action.
     action_fields: Sequence[str] = ()  # Names for the entries along an action's last axis, which errors use.
     # Set it on the class to promise that scripted players and `action_context` use only their own row and constants,

@@ -80,6 +80,7 @@ class Game(Interface):
             raise ValueError(f"{self.name} declares no action_space: pass one, as in action_space=Discrete(4)")
         self.actions = ActionSpec.of(action_space, rules.action_fields if action_space == rules.action_space else ())
         self.worst_return = rules.worst_return
+        self.simultaneous_agents = rules.simultaneous_agents
         max_steps = rules.max_steps if max_steps is None else max_steps
         self.max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
 

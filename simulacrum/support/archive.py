@@ -18,7 +18,7 @@ _KEY = "simulacrum"
 
 class Format(NamedTuple):
     name: str
-    version: int
+    version: int  # The one that is written. Earlier ones are read too.
 
 
 def write(path: Path, format: Format, header: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
@@ -69,8 +69,9 @@ def _opened(path: Path, format: Format) -> Iterator[tuple[dict[str, Any], safete
             envelope = json.loads((file.metadata() or {}).get(_KEY, "{}"))
             if not isinstance(envelope, dict) or envelope.get("format") != format.name or "content" not in envelope:
                 raise ValueError(f"{path} is a safetensors file, but not a {what}")
-            if (version := envelope.get("version")) != format.version:
-                raise ValueError(f"{path} has format version {version}; this release reads version {format.version}")
+            if (version := envelope.get("version")) not in range(1, format.version + 1):
+                readable = "version 1" if format.version == 1 else f"versions 1 to {format.version}"
+                raise ValueError(f"{path} has format version {version}; this release reads {readable}")
             yield envelope, file
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is cut off, or is not a {what}: {error}") from error

@@ -32,38 +32,48 @@ def frames(
 
     The return of every episode that ends is appended to `returns`: a number, or a list with one for each seat.
     """
-    can_replay = isinstance(env.interface, Game) and env.savable
-    reward_shape = env.interface.outputs[env.interface.positions.reward].shape
     for row in range(env.num_envs):
         lineup = Lineup(env, players, seed)
-        obs, info = env.reset(seed=seed)
-        episodes_ended = 0
+        with lineup.seeded(seed):
+            yield from _frames_of_row(env, lineup, row, seed, episodes, steps, returns)
+
+
+def _frames_of_row(
+    env: Env, lineup: Lineup, row: int, seed: int, episodes: int, steps: int, returns: list[float | list[float]]
+) -> Iterator[Frame]:
+    can_replay = isinstance(env.interface, Game) and env.savable
+    reward_shape = env.interface.outputs[env.interface.positions.reward].shape
+    obs, info = env.reset(seed=seed)
+    lineup.reset_all()
+    episodes_ended = 0
+    length = 0
+    episode_return = np.zeros(reward_shape)
+    yield Frame(captioned(env.picture(row), obs, row, "start"), last=False)
+    for _ in range(steps):
+        actions = lineup(obs, info)
+        state_before = env.state_dict() if can_replay else None
+        mover = f"seat {int(info['player'][row])}: " if "player" in info else ""
+        move = mover + env.describe_action(actions[row], row)
+        step = env.step(actions)
+        lineup.reset_after(step)
+        obs, reward, terminated, truncated, info = step
+        length += 1
+        episode_return = episode_return + reward[row].double().numpy()
+        status = f"step {length}, return {' / '.join(f'{x:.6g}' for x in np.ravel(episode_return).round(6))}"
+        if not (terminated[row] or truncated[row]):
+            yield Frame(captioned(env.picture(row), obs, row, move, status), last=False)
+            continue
+
+        canvas = final_picture(env, state_before, actions) if state_before else Canvas()
+        ending = "over" if terminated[row] else "out of time"
+        yield Frame(captioned(canvas, info["final_obs"], row, move, f"{status}: {ending}"), last=True)
+        returns.append(episode_return.tolist())
+        episodes_ended += 1
+        if episodes_ended == episodes:
+            break
         length = 0
         episode_return = np.zeros(reward_shape)
         yield Frame(captioned(env.picture(row), obs, row, "start"), last=False)
-        for _ in range(steps):
-            actions = lineup(obs, info)
-            state_before = env.state_dict() if can_replay else None
-            mover = f"seat {int(info['player'][row])}: " if "player" in info else ""
-            move = mover + env.describe_action(actions[row], row)
-            obs, reward, terminated, truncated, info = env.step(actions)
-            length += 1
-            episode_return = episode_return + reward[row].double().numpy()
-            status = f"step {length}, return {' / '.join(f'{x:.6g}' for x in np.ravel(episode_return).round(2))}"
-            if not (terminated[row] or truncated[row]):
-                yield Frame(captioned(env.picture(row), obs, row, move, status), last=False)
-                continue
-
-            canvas = final_picture(env, state_before, actions) if state_before else Canvas()
-            ending = "over" if terminated[row] else "out of time"
-            yield Frame(captioned(canvas, info["final_obs"], row, move, f"{status}: {ending}"), last=True)
-            returns.append(episode_return.tolist())
-            episodes_ended += 1
-            if episodes_ended == episodes:
-                break
-            length = 0
-            episode_return = np.zeros(reward_shape)
-            yield Frame(captioned(env.picture(row), obs, row, "start"), last=False)
 
 
 def final_picture(env: Env, state: dict[str, Tensor], actions: Tensor) -> Canvas:

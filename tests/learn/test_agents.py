@@ -182,3 +182,45 @@ def test_a_resumed_run_keeps_a_small_capacity(tmp_path):
     dqn.train("cartpole", config, run_dir=tmp_path, max_steps=3)
     dqn.train("cartpole", DQNConfig(steps=128), resume=tmp_path)
     assert Checkpoint.read(tmp_path).config.capacity == 64
+
+
+class Shrinking(Wide):
+    """Only the actions above the last one are legal, and the rules cut an episode short when it plays 2."""
+
+    action_space, max_steps = spaces.Discrete(5), 2
+
+    def __init__(self, n, **base):
+        super().__init__(n, **base)
+        self.last = torch.zeros_like(self.t)
+
+    def _reset_instances(self, mask):
+        self.last = self.last.masked_fill(mask, 0)
+
+    def _step_impl(self, actions):
+        self.last = actions
+        return actions.float(), actions == 4, actions == 2
+
+    def observe(self):
+        return self.last[:, None].float()
+
+    def legal_mask(self):
+        return torch.arange(5, device=self.device) > self.last[:, None]
+
+    def state_tensors(self):
+        return {"last": self.last}
+
+
+@pytest.mark.parametrize("agent_acts", [True, False])
+def test_dqn_bootstraps_from_the_legal_actions_of_the_final_state(backend, agent_acts):
+    env = make(Shrinking, 16, backend)
+    agent = dqn.DQNAgent(env, DQNConfig(n_step=1, capacity=999, hidden=8))
+    obs, info = env.reset(seed=0)
+    for t in range(5):
+        actions = agent.act(obs, info) if agent_acts or t == 0 else env.sample_actions()
+        step = env.step(actions)
+        agent.observe(obs, actions, step)
+        obs, info = step.obs, step.info
+    stored = agent.buffer[:]
+    going_on = ~stored.terminated
+    assert (stored.truncated & going_on).sum() > 8
+    assert_same(stored.next_mask[going_on], (torch.arange(5, device=env.device) > stored.next_obs)[going_on])

@@ -108,12 +108,6 @@ def test_agents_may_share_what_they_see(parts):
     assert (policy(obs) - 5 == env.state_dict()["shown"]).float().mean(0).min() > 0.9
 
 
-def test_adding_rewards_up_is_announced():
-    with pytest.warns(UserWarning, match="rewards are added up for one agent"):
-        unlike = spaces.MultiDiscrete([3, 4], start=[5, 5])
-        ppo.train(Match, quick(steps=1), kind="team", backend="torch", action_space=unlike)
-
-
 def test_learns_cartpole_with_its_defaults():
     reports = []
     result = ppo.train("cartpole", PPOConfig(episodes=512), reports.append)

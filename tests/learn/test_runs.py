@@ -129,13 +129,13 @@ def test_a_run_cannot_be_cut_to_before_its_checkpoint_nor_saved_in_a_file(finish
 
 def test_bad_files(finished, tmp_path):
     good, path = (finished.run_dir / FILE).read_bytes(), tmp_path / "file"
-    archive.write(tmp_path / "newer", checkpoints.FORMAT._replace(version=2), {}, {})
+    archive.write(tmp_path / "newer", checkpoints.FORMAT._replace(version=99), {}, {})
     torch.save({"a": torch.ones(1)}, tmp_path / "pickle")
     contents = {
         "cut off": [b"", good[:100], good[:-1], (tmp_path / "pickle").read_bytes()],
         "damaged": [good[:-9] + bytes([good[-9] ^ 1]) + good[-8:]],
         "not a simulacrum checkpoint": [safetensors.torch.save({"a": torch.ones(1)})],
-        "version 2; this release reads version 1": [(tmp_path / "newer").read_bytes()],
+        "version 99; this release reads versions 1 to": [(tmp_path / "newer").read_bytes()],
     }
     for message, listed in contents.items():
         for content in listed:

@@ -1,12 +1,13 @@
 """Any Gymnasium vector env, whichever way it resets."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
@@ -186,6 +187,20 @@ class VectorGuide(ActionGuide):
                 canvas.caption(line)
 
 
+def runs_on_ale(env: VectorEnv | str | EnvSpec) -> bool:
+    """Whether a vector env, or the one that `build` makes of an id, is the ALE's own."""
+    if isinstance(env, VectorEnv):
+        return _is_ale(env.unwrapped)
+    spec = _spec_of(env)
+    return isinstance(spec, EnvSpec) and spec.vector_entry_point == _ALE_ENTRY_POINT
+
+
+def creator_of(id: str | EnvSpec) -> Callable[..., object] | None:
+    """The class or function that makes one env of an id, if there is one."""
+    entry_point = getattr(_spec_of(id), "entry_point", None)
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
 def _is_ale(env: VectorEnv) -> bool:
     return f"{type(env).__module__}:{type(env).__qualname__}" == _ALE_ENTRY_POINT
 
@@ -208,14 +223,14 @@ def _vectorization_for(id: str | EnvSpec) -> str | None:
 
     That is for the ALE's, which can too, and for an id that has no single env.
     """
-    spec: EnvSpec | None
-    if isinstance(id, str):
-        module, _, name = id.rpartition(":")
-        if module:
-            importlib.import_module(module)
-        spec = gymnasium.registry.get(name)
-    else:
-        spec = id
-    if isinstance(spec, EnvSpec) and (spec.entry_point is None or spec.vector_entry_point == _ALE_ENTRY_POINT):
-        return None
-    return "sync"
+    spec = _spec_of(id)
+    return None if isinstance(spec, EnvSpec) and (spec.entry_point is None or runs_on_ale(spec)) else "sync"
+
+
+def _spec_of(id: str | EnvSpec) -> EnvSpec | None:
+    if not isinstance(id, str):
+        return id
+    module, _, name = id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    return gymnasium.registry.get(name)

@@ -57,6 +57,7 @@ class BucketBrigade(BatchedEnv):
         self.continuous = p.extinguish_mode == "continuous"
         self.size = p.num_houses
         agents = p.num_agents
+        self.simultaneous_agents = 1 if single_agent else agents
         self.action_fields = ("house", "mode", "signal")
         self.action_space = (
             spaces.Discrete(4 * self.size)

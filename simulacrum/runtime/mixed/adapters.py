@@ -75,6 +75,10 @@ class Adapter:
         """The observations as [N, feature_count()]."""
         return _flattened(self.observation_space, obs, self.name)
 
+    def describe(self) -> str:
+        """Checkpoints store this text, and a policy plays only through an adapter that gives the same."""
+        return f"{type(self).__name__} with {self._features} features"
+
     @property
     def used(self) -> tuple[Tensor, Tensor]:
         """Which entries of an observation token, and of an action token, are not padding."""
