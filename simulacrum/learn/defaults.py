@@ -12,7 +12,7 @@ from simulacrum.learn.config import DQNConfig, PPOConfig, SettingValue
 # The entries that are not a game's name.
 FORAGER_SEEING_BERRIES = "forager with see_berries"
 MIXED_BATCH = "a mixed batch"
-_NOT_FOR_THE_RULES = ("device", "backend", "debug", "failures_dir", "first_row")
+_NOT_FOR_THE_RULES = ("device", "backend", "audit", "debug", "failures_dir", "first_row")
 
 _SELF_PLAY = PPOConfig(gamma=1.0, scale_observations=False, scale_rewards=False)
 # Until the goal is first reached, advantages are pure noise and the policy's entropy collapses. Holding the sampling

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from simulacrum.backends.torch import TorchBackend
-from simulacrum.contract.snapshot import Snapshot
+from simulacrum.contract.snapshot import PackedRows
 from simulacrum.rules.game import Game
 from simulacrum.runtime.env import Env
 from simulacrum.support.tensors import differing
@@ -19,7 +19,8 @@ class FinalMasks:
     def __init__(self, env: Env) -> None:
         self.env = env
         self._rules: TorchBackend | None = None
-        self._before: Snapshot | None = None
+        self._before: PackedRows | None = None
+        self._rows = torch.arange(env.num_envs, device=env.device)
         self._is_told_before_steps = False
 
     def before_step(self) -> None:
@@ -41,7 +42,7 @@ class FinalMasks:
         return mask
 
     def _remember_state(self) -> None:
-        self._before = self.env.snapshot() if self.env.savable else None
+        self._before = self.env._backend.take_rows(self._rows) if self.env.interface.fields else None
 
     def _replayed_mask(self, actions: Tensor, info: Mapping[str, Any]) -> Tensor:
         env = self.env
@@ -50,13 +51,11 @@ class FinalMasks:
             return torch.zeros_like(info["legal_mask"])
         with torch.inference_mode(False), torch.no_grad():
             self._rules = rules = self._rules or TorchBackend(game, env.num_envs, env.device)
-            before = self._before.state_dict()
-            rules.write({name: before[name] for name in game.fields} | env._backend.read(list(game.shared)))
-            rules.runner.bind(rules.buffers)
+            rules.write(self._before.fields() | env._backend.read(list(game.shared)))
             rules.runner.play(actions.to(game.actions.dtype))
             mask = rules.runner.legal_mask()
             assert mask is not None
-            # A reset since the state was remembered leads somewhere else.
+            # The replay ends elsewhere after a reset in between, or if the rules have state that they do not list.
             for key, part in rules.runner.observe().items():
                 final_part = info["final_obs"] if key is None else info["final_obs"][key]
                 mask = mask & ~differing(part, final_part).reshape(len(mask), -1).any(1, keepdim=True)

@@ -16,7 +16,7 @@ from simulacrum.learn.keywords import rules_of, vector_env_of
 from simulacrum.runtime.env import Env
 
 # Keywords for `make` that may differ when a run resumes.
-_MACHINE_OPTIONS = ("device", "backend", "debug", "failures_dir")
+_MACHINE_OPTIONS = ("device", "backend", "audit", "debug", "failures_dir")
 _ENGINE_OPTIONS = ("num_threads", "vectorization_mode")  # These change no result.
 BEFORE_ROUND = "before_round"
 _RULES = "rules"

@@ -72,7 +72,9 @@ def test_defaults_follow_the_class():
 
     by_name = defaults_for("ppo", "mountain_car", {})
     assert by_name["train_limit"] == 100_000 and defaults_for("ppo", Clock, {}) == {}
-    assert defaults_for("ppo", MountainCar, {}) == defaults_for("ppo", variant(MountainCar), {}) == by_name
+    assert (
+        defaults_for("ppo", MountainCar, {}) == defaults_for("ppo", variant(MountainCar), {"audit": False}) == by_name
+    )
     assert defaults_for("ppo", Seeing, {}) == defaults_for("ppo", "forager", {"see_berries": True})
     assert defaults_for("ppo", f"{ROOT}/tests/ported_forager.py:PortedForager", {}) == {}
 
