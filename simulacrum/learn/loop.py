@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from simulacrum.envs import registry
 from simulacrum.errors import BadAction
 from simulacrum.learn import checkpoints, evaluation
 from simulacrum.learn.checkpoints import Checkpoint
@@ -74,6 +75,7 @@ def train(
     **options: Any,
 ) -> Result:
     """Trains any algorithm. `ppo.train` describes the arguments."""
+    env = registry.pinned(env)  # Editing the rules' file during a run must not change the game that is scored.
     config, options = split_keywords(env, config, options)
     device = options["device"] = resolve_device(options.get("device", "cpu"))
     with join_process_group(device, distributed) as process_group, torch.inference_mode(False), torch.no_grad():

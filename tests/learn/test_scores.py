@@ -188,3 +188,12 @@ def test_a_row_with_no_legal_action_is_not_called_divergence():
     )
     with pytest.raises(ValueError, match="row 0 has no legal action for entry 1"):
         ppo.train(rules, TINY, backend="torch")
+
+
+def test_the_score_is_of_the_rules_that_the_run_began_with(tmp_path):
+    def write(pay):
+        rules = f"class Paying(Clock):\n    def reward(self, actions):\n        return {pay} + 0 * actions\n"
+        (tmp_path / "paying.py").write_text(f"from tests.learn.games import Clock\n{rules}")
+
+    write(1)
+    assert ppo.train(f"{tmp_path}/paying.py:Paying", TINY, lambda _: write(20), backend="torch").mean_return == 4
