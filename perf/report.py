@@ -29,7 +29,7 @@ from simulacrum.tools import timing
 from tests.games import USER_GAMES
 from tests.games.coins import Coins
 
-from . import commands, interfaces, training
+from . import audits, commands, interfaces, training
 from .comparisons import COMPARISONS, Unavailable
 from .comparisons.base import stepper
 from .comparisons.envs import forager_rival
@@ -237,6 +237,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "gpu": lambda: table(("On a GPU", "Target", "Measured"), gpu_rows(gpu_results())),
     "games": lambda: table(("Game", "Instances", "Steps/s", "Times its torch rules", "Bytes a step"), game_rows()),
     "start-up": start_up,
+    "audits": lambda: table(("Time in audits, by `num_envs`", *(f"{n:,}" for n in audits.SIZES)), audits.rows()),
     "training": learning,
     "features": lambda: table(
         ("Microseconds a call, by `num_envs`", *(f"{n:,}" for n in interfaces.SIZES)), interfaces.rows()

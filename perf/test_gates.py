@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from . import audits
 from .comparisons import COMPARISONS, Comparison, Unavailable
 from .comparisons.base import Pair
 
@@ -31,6 +32,11 @@ def test_speed(gate: Any, comparison: Comparison) -> None:
 def test_forager_at_half_speed_fails_its_gate(gate: Any) -> None:
     with _prepared(COMPARISONS[0]) as (ours, baseline), pytest.raises(AssertionError, match="too slow"):
         gate(lambda: (ours(), ours()), baseline, at_least=COMPARISONS[0].at_least)
+
+
+@pytest.mark.parametrize("n", audits.SIZES)
+def test_forager_spends_little_time_in_audits(gate: Any, n: int) -> None:
+    assert 0 < audits.share("forager", n) < audits.MAX_SHARE
 
 
 _GROWTH = """

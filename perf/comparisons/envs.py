@@ -11,6 +11,7 @@ import torch
 
 import simulacrum
 from simulacrum.support.tensors import first_difference, leaves
+from simulacrum.support.torch_internals import bump_versions
 from simulacrum.tools import timing
 from simulacrum.tools.timing import Call
 from tests.games import GeneratedForager
@@ -87,7 +88,13 @@ def _against_bare_call(n: int, device: torch.device) -> Pair:
     launcher: Any = env._backend.launcher  # type: ignore[attr-defined]
     words = n, launcher._pointers_address, actions.data_ptr(), 0, *(x.data_ptr() for x in leaves(out.step).values())
     call, pack = launcher._step, launcher._step_table
-    return partial(env.step, actions, out), lambda: call(pack(*words))
+    tensors = list(leaves(out.step).values())
+
+    def bare_call() -> None:
+        bump_versions(tensors)
+        call(pack(*words))
+
+    return partial(env.step, actions, out), bare_call
 
 
 def _against_copy(env: Any, n: int, device: torch.device) -> Pair:

@@ -611,6 +611,19 @@ def test_traces_on_two_threads_leave_the_recursion_limit_alone():
     assert sys.getrecursionlimit() == before
 
 
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda self, a: self.x[:, 0] * (1 + (self.n > 10**6)),
+        lambda self, a: self.x[:, 0] * torch.from_numpy(np.arange(self.n) < 10**6),
+        lambda self, a: self.x[:, 0].clone()[10**6 :].zero_().new_zeros(self.n),
+    ],
+)
+def test_rows_past_those_of_an_audit_are_checked_too(reward):
+    with pytest.raises(FusionError, match=r"batch size|row's number"):
+        simulacrum.make(type("Huge", (Plain,), {"reward": reward}), 10**6 + 1, backend="simd")
+
+
 def test_the_plain_game_does_fuse():
     assert simulacrum.make(Plain, 200).backend == "simd"
 

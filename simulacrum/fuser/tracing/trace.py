@@ -26,8 +26,8 @@ from simulacrum.rules.game import Game
 # Batch sizes. The second is the first of these that the rules do not use as the length of a `torch.arange`.
 _FIRST_PROBE = 3
 _SECOND_PROBES = (2, 5, 7, 11, 13, 17, 19, 23, 29, 31)
-# How much of a batch is played on the torch rules, at `make` and in an audit.
-_MAX_CHECKED_BYTES = 2**27
+# How much of a batch is played on the torch rules in an audit.
+_MAX_CHECKED_BYTES = 2**25  # Of state and outputs. Torch needs several times as much while it works.
 _MAX_CHECKED_WORK = 2**30  # In elements computed.
 _VARIES = (
     "this computes something else each time it is called, from Python state or Python's random numbers. "
@@ -44,7 +44,7 @@ _one_trace_at_a_time = threading.RLock()
 class Trace(NamedTuple):
     program: Program
     surroundings: Surroundings
-    checked_rows: int  # The batch size, or as many rows as the torch rules step in about a second.
+    checked_rows: int  # The batch size, or as many rows as the torch rules step in about a second and little memory.
     check_batch_size: Callable[[int], None]  # Refuses the rules if they do something else at this size.
 
 
@@ -61,7 +61,7 @@ def trace(game: Game, build: Builder) -> Trace:
         check_masked_reset(second, lambda: _new_lowering(second, Builder()))
         checked_rows = _rows_that_fit(game, tape)
         check_size = partial(check_batch_size, game, (first.n, second.n))
-        check_size(checked_rows)
+        check_size(game.num_envs)
 
     _check_writes(game, routines)
     # With a legal mask, the probe put whether the action was legal after the step's own outputs.

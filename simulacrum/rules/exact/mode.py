@@ -49,8 +49,7 @@ class ExactMode(TorchFunctionMode):
         in_place = name in _IN_PLACE
         if base not in MEANINGS and base.endswith("_"):
             base, in_place = base[:-1], True
-        ends_in_underscore = name.endswith("_") and not name.endswith("__") and name != "set_"
-        if ends_in_underscore or name in _WRITING_OPERATORS or "out" in kwargs:
+        if writes_in_place(name) or "out" in kwargs:
             args, kwargs = _apart_from_target(args, kwargs)
         meaning = MEANINGS.get(base)
         if meaning is None or any(isinstance(x, Tensor) and x.dtype in _INEXACT for x in args):
@@ -81,6 +80,12 @@ class ExactMode(TorchFunctionMode):
         if not torch.can_cast(result.dtype, out.dtype):
             raise RuntimeError(f"{name} gives {result.dtype}, which cannot be written to a {out.dtype} tensor")
         return out.copy_(result)
+
+
+def writes_in_place(name: str) -> bool:
+    """Whether the torch call of this name changes the values of its first argument."""
+    ends_in_underscore = name.endswith("_") and not name.endswith("__") and name != "set_"
+    return ends_in_underscore or name in _WRITING_OPERATORS or name in _IN_PLACE
 
 
 def _apart_from_target(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
