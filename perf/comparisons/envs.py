@@ -115,7 +115,7 @@ COMPARISONS: list[Comparison] = [
     *each("forager-vs-torch-backend", 120, partial(_against_torch, "forager"), (8192,)),
     *each("forager-vs-copy", 0.4, partial(_against_copy, "forager"), (2**22,)),
     *each("forager-vs-allocating-outputs", 1 / 2, _against_allocation, (1, 64)),
-    *each("forager-with-out-vs-bare-call", 1 / 4, _against_bare_call, (1, 64)),
+    *each("forager-with-out-vs-bare-call", 1 / 3, _against_bare_call, (1, 64)),
     *each("cartpole-vs-gymnasium", 8, partial(_against_library, "gymnasium"), (8192,)),
     *each("cartpole-vs-gymnax", 8, partial(_against_library, "gymnax"), (8192,)),
     *each("cartpole-vs-envpool", 8, partial(_against_library, "envpool"), (8192,)),

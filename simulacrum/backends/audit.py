@@ -17,7 +17,7 @@ from simulacrum.rules.game import CPU, Game
 from simulacrum.support.tensors import first_difference
 
 # The steps that are audited first. After the last, the gaps grow up to `_longest_gap`.
-_FIRST_AUDITS = (1, 64, 1024, 4096, 8192)
+_FIRST_AUDITS = (1, 128, 4096, 8192)
 MAX_GPU_ROWS = 4096  # The rules run on the CPU, which takes long beside a GPU's step.
 
 _ADVICE = (
@@ -29,14 +29,14 @@ _ADVICE = (
 def next_audit(step: int, n: int) -> int:
     """The number of the first audited step after `step`, counting from 1."""
     early = next((first for first in _FIRST_AUDITS if first > step), None)
-    return early or step + min(4 * step, _longest_gap(n))
+    return early or step + min(7 * step, _longest_gap(n))
 
 
 def _longest_gap(n: int) -> int:
-    """An audit takes as long as about 2,000 steps of a tiny batch, and 500 of a large one."""
+    """An audit takes as long as about 5,000 steps of a tiny batch, and 1,000 of a large one."""
     if n < 512:
         return 2**19
-    return 2**18 if n < 4096 else 2**16
+    return 2**18 if n < 4096 else 2**17
 
 
 def check_outside_tensors(game: Game, surroundings: Surroundings, step: int) -> None:

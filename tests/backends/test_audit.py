@@ -117,14 +117,14 @@ def test_an_inference_tensor_is_left_to_the_audit():
         env = started(game(lambda self, a: weight * a))
         run(env, 2)
         weight.fill_(5)
-        with pytest.raises(KernelMismatch, match="at step 64"):
-            run(env, 100)
+        with pytest.raises(KernelMismatch, match="at step 128"):
+            run(env, 200)
 
 
 def test_audits_can_be_turned_off(scale, monkeypatch):
     env = started(game(lambda self, a: scale() * a), audit=False)
     monkeypatch.setenv("SCALE", "2")
-    assert run(env, 100).reward[0] == 1
+    assert run(env, 200).reward[0] == 1
 
 
 def test_a_bad_action_on_an_audited_step_is_the_usual_error_and_the_audit_still_comes(scale, monkeypatch):
@@ -141,8 +141,8 @@ def test_a_large_batch_is_audited_in_turns(scale, monkeypatch):
     env = started(game(lambda self, a: torch.where(self.seeds == 140, scale() * a, a)), n=150)
     env.reset(seed=torch.arange(150))
     monkeypatch.setenv("SCALE", "2")
-    with pytest.raises(KernelMismatch, match=r"at step 1,024.*row 140"):
-        run(env, 2000)
+    with pytest.raises(KernelMismatch, match=r"at step 4,096.*row 140"):
+        run(env, 5000)
 
 
 def test_a_mixed_batch_is_audited_before_any_member_steps(scale, monkeypatch):
