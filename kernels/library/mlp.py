@@ -27,7 +27,7 @@ POINTERS = {
     "backward": ["packed", "activations", "output_gradient", "row_counts", "gradients"],
 }
 
-_Index = int | str  # A constant, or the name of an LLVM value.
+Index = int | str  # A constant, or the name of an LLVM value.
 
 
 class Matrix(NamedTuple):
@@ -83,32 +83,26 @@ class WeightLayout:
         return indices
 
 
-class _Emitter:
-    def __init__(self, code: Function, layout: WeightLayout) -> None:
-        self.code = code
-        self.layout = layout
-        self.vector = vector_type("f32", layout.lanes)
+class MatrixEmitter:
+    """Matrix products, and a linear layer's three: its output, and the gradients of its inputs and of its weights."""
 
-    def scaled(self, index: _Index, factor: int) -> _Index:
+    def __init__(self, code: Function, lanes: int) -> None:
+        self.code = code
+        self.lanes = lanes
+        self.vector = vector_type("f32", lanes)
+
+    def scaled(self, index: Index, factor: int) -> Index:
         return 0 if index == 0 else self.code.i64("mul", index, factor)
 
-    def address(self, matrix: Matrix, row: _Index, column: _Index = 0) -> str:
+    def address(self, matrix: Matrix, row: Index, column: Index = 0) -> str:
         pointer = self.code.offset(matrix.pointer, "f32", self.scaled(row, matrix.row_stride))
         return self.code.offset(pointer, "f32", self.scaled(column, matrix.column_stride))
 
-    def submatrix(self, matrix: Matrix, row: _Index, column: _Index = 0) -> Matrix:
+    def submatrix(self, matrix: Matrix, row: Index, column: Index = 0) -> Matrix:
         return matrix._replace(pointer=self.address(matrix, row, column))
 
     def matrix_at(self, base: str, start: int, stride: int) -> Matrix:
         return Matrix(self.code.offset(base, "f32", start), stride)
-
-    def layer_inputs(self, tile_activations: str) -> list[Matrix]:
-        """One tile's input to each layer."""
-        strides = self.layout.strides[:-1]
-        return [
-            self.matrix_at(tile_activations, TILE * sum(strides[:layer]), stride)
-            for layer, stride in enumerate(strides)
-        ]
 
     def matmul(
         self,
@@ -127,12 +121,12 @@ class _Emitter:
         matrix is not positive.
         """
         rows, inner, columns = sizes
-        lanes = self.layout.lanes
+        lanes = self.lanes
         accumulators = 24 if lanes == 16 else 12
         max_vectors = 4 if lanes == 16 else 2
-        for first_vector, vectors in self._pieces(columns // lanes, max_vectors):
+        for first_vector, vectors in self.pieces(columns // lanes, max_vectors):
             column = self.scaled(first_vector, lanes)
-            for row, height in self._pieces(rows, min(8, accumulators // vectors)):
+            for row, height in self.pieces(rows, min(8, accumulators // vectors)):
                 self._block(
                     out=self.submatrix(out, row, column),
                     add=self.submatrix(add, row, column) if add else None,
@@ -143,7 +137,7 @@ class _Emitter:
                     relu=relu,
                 )
 
-    def _pieces(self, count: int, size: int) -> Iterator[tuple[_Index, int]]:
+    def pieces(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
         """Emits a loop over whole pieces, and then the remainder. Yields the start and the size of each."""
         whole = count - count % size
         if whole:
@@ -165,7 +159,7 @@ class _Emitter:
         """As much of a `matmul` as the registers hold. The last of its `sizes` counts vectors."""
         code = self.code
         vector = self.vector
-        lanes = self.layout.lanes
+        lanes = self.lanes
         height, inner, vectors = sizes
         columns = range(0, vectors * lanes, lanes)
         sums = {}
@@ -174,7 +168,7 @@ class _Emitter:
                 initial = code.load(vector, self.address(add, row, column)) if add else "zeroinitializer"
                 sums[row, column] = code.variable(vector, initial)
 
-        for first, count in self._pieces(inner, 4):
+        for first, count in self.pieces(inner, 4):
             left = self.submatrix(a, 0, first)
             right = self.submatrix(b, first)
             for step in range(count):
@@ -182,8 +176,7 @@ class _Emitter:
                 for row in range(height):
                     factor = code.splat("f32", lanes, code.load("f32", self.address(left, row, step)))
                     for column, other in loaded.items():
-                        operands = [(vector, x) for x in (factor, other, code.load(vector, sums[row, column]))]
-                        total = code.intrinsic(f"llvm.fmuladd.v{lanes}f32", vector, *operands)
+                        total = self.multiply_add(factor, other, code.load(vector, sums[row, column]))
                         code.store(vector, total, sums[row, column])
 
         for (row, column), accumulator in sums.items():
@@ -196,21 +189,70 @@ class _Emitter:
 
     def _zero_unless_positive(self, value: str, tested: str) -> str:
         """As in torch's ReLU, a NaN in `tested` lets the value through."""
-        flags = vector_type("i1", self.layout.lanes)
+        flags = vector_type("i1", self.lanes)
         is_off = self.code(f"fcmp ole {self.vector} {tested}, zeroinitializer")
         return self.code(f"select {flags} {is_off}, {self.vector} zeroinitializer, {self.vector} {value}")
 
-    def load_tile(self, tile: Matrix, layer: int, count: str, row_address: Callable[[str], str]) -> None:
-        """Copies `count` rows into a tile, and zeroes the padding and the other rows."""
+    def multiply_add(self, a: str, b: str, c: str) -> str:
+        operands = [(self.vector, x) for x in (a, b, c)]
+        return self.code.intrinsic(f"llvm.fmuladd.v{self.lanes}f32", self.vector, *operands)
+
+    def load_rows(self, tile: Matrix, width: int, count: str, height: int, row_address: Callable[[str], str]) -> None:
+        """Copies `count` rows into a tile, and zeroes the padding and its other rows."""
         code = self.code
-        size = self.layout.sizes[layer]
-        padded = self.layout.padded[layer]
+        padded = -(-width // self.lanes) * self.lanes
         with code.loop(0, count) as row:
-            if padded > size:
-                code.store(self.vector, "zeroinitializer", self.address(tile, row, padded - self.layout.lanes))
-            code.copy(self.address(tile, row), row_address(row), 4 * size)
-        with code.loop(count, TILE) as row:
+            if padded > width:
+                code.store(self.vector, "zeroinitializer", self.address(tile, row, padded - self.lanes))
+            code.copy(self.address(tile, row), row_address(row), 4 * width)
+        with code.loop(count, height) as row:
             code.zero(self.address(tile, row), 4 * padded)
+
+    def linear(
+        self, layout: WeightLayout, layer: int, packed: str, out: Matrix, inputs: Matrix, rows: int, relu: bool
+    ) -> None:
+        weight = self.matrix_at(packed, layout.transpose_starts[layer], layout.strides[layer + 1])
+        bias = self.matrix_at(packed, layout.bias_starts[layer], 0)
+        self.matmul(out, inputs, weight, (rows, layout.sizes[layer], layout.padded[layer + 1]), add=bias, relu=relu)
+
+    def input_gradient(
+        self,
+        layout: WeightLayout,
+        layer: int,
+        packed: str,
+        out: Matrix,
+        delta: Matrix,
+        rows: int,
+        add: Matrix | None = None,
+        where_positive: Matrix | None = None,
+    ) -> None:
+        """`delta` is the gradient with respect to the layer's output, here and below."""
+        weight = self.matrix_at(packed, layout.weight_starts[layer], layout.strides[layer])
+        sizes = rows, layout.sizes[layer + 1], layout.padded[layer]
+        self.matmul(out, delta, weight, sizes, add=add, where_positive=where_positive)
+
+    def add_weight_gradient(
+        self, layout: WeightLayout, layer: int, gradient: str, delta: Matrix, inputs: Matrix, rows: int
+    ) -> None:
+        weight = self.matrix_at(gradient, layout.weight_starts[layer], layout.strides[layer])
+        bias = self.matrix_at(gradient, layout.bias_starts[layer], layout.strides[layer])
+        ones = Matrix(self.code.variable("f32", 1.0), 0, 0)
+        self.matmul(weight, delta.transposed, inputs, (layout.sizes[layer + 1], rows, layout.padded[layer]), add=weight)
+        self.matmul(bias, ones, delta, (1, rows, layout.padded[layer + 1]), add=bias)
+
+
+class _Emitter(MatrixEmitter):
+    def __init__(self, code: Function, layout: WeightLayout) -> None:
+        super().__init__(code, layout.lanes)
+        self.layout = layout
+
+    def layer_inputs(self, tile_activations: str) -> list[Matrix]:
+        """One tile's input to each layer."""
+        strides = self.layout.strides[:-1]
+        return [
+            self.matrix_at(tile_activations, TILE * sum(strides[:layer]), stride)
+            for layer, stride in enumerate(strides)
+        ]
 
     def forward(self, save_activations: bool) -> None:
         code = self.code
@@ -226,12 +268,9 @@ class _Emitter:
                 chosen = code.load("i64", code.offset("%rows", "i64", code.i64("add", first, row)))
                 return self.address(Matrix("%inputs", layout.sizes[0]), chosen)
 
-            self.load_tile(tiles[0], 0, count, input_address)
+            self.load_rows(tiles[0], layout.sizes[0], count, TILE, input_address)
             for layer, (inputs, outputs) in enumerate(pairwise(tiles)):
-                weight = self.matrix_at("%packed", layout.transpose_starts[layer], layout.strides[layer + 1])
-                bias = self.matrix_at("%packed", layout.bias_starts[layer], 0)
-                sizes = TILE, layout.sizes[layer], layout.padded[layer + 1]
-                self.matmul(outputs, inputs, weight, sizes, add=bias, relu=layer < last_layer)
+                self.linear(layout, layer, "%packed", outputs, inputs, TILE, relu=layer < last_layer)
             with code.loop(0, count) as row:
                 target = self.address(Matrix("%outputs", layout.sizes[-1]), code.i64("add", first, row))
                 code.copy(target, self.address(result, row), 4 * layout.sizes[-1])
@@ -247,7 +286,6 @@ class _Emitter:
         rows_per_part = code.load("i64", code.offset("%row_counts", "i64", 1))
         # For one tile, the gradient with respect to each layer's output.
         deltas = [Matrix(code.stack("f32", TILE * stride), stride) for stride in layout.strides[1:]]
-        ones = Matrix(code.variable("f32", 1.0), 0, 0)
         with code.loop("%begin", "%end") as part:
             gradient = self.address(Matrix("%gradients", layout.gradient_size), part)
             code.zero(gradient, 4 * layout.gradient_size)
@@ -256,21 +294,16 @@ class _Emitter:
             with code.loop(begin, end, TILE) as first:
                 output_gradient = self.submatrix(Matrix("%output_gradient", layout.sizes[-1]), first)
                 count = code.i64("smin", code.i64("sub", end, first), TILE)
-                self.load_tile(deltas[-1], -1, count, lambda row: self.address(output_gradient, row))
+                row_address = functools.partial(self.address, output_gradient)
+                self.load_rows(deltas[-1], layout.sizes[-1], count, TILE, row_address)
                 layer_inputs = self.layer_inputs(self._saved_activations(first))
                 for layer in reversed(range(len(layer_inputs))):
                     inputs = layer_inputs[layer]
                     delta = deltas[layer]
-                    stride = layout.strides[layer]
-                    width = layout.padded[layer]
-                    outputs = layout.sizes[layer + 1]
-                    weight_gradient = self.matrix_at(gradient, layout.weight_starts[layer], stride)
-                    bias_gradient = self.matrix_at(gradient, layout.bias_starts[layer], stride)
-                    self.matmul(weight_gradient, delta.transposed, inputs, (outputs, TILE, width), add=weight_gradient)
-                    self.matmul(bias_gradient, ones, delta, (1, TILE, layout.padded[layer + 1]), add=bias_gradient)
+                    self.add_weight_gradient(layout, layer, gradient, delta, inputs, TILE)
                     if layer > 0:
-                        weight = self.matrix_at("%packed", layout.weight_starts[layer], stride)
-                        self.matmul(deltas[layer - 1], delta, weight, (TILE, outputs, width), where_positive=inputs)
+                        earlier = deltas[layer - 1]
+                        self.input_gradient(layout, layer, "%packed", earlier, delta, TILE, where_positive=inputs)
 
     def _saved_activations(self, first_row: str) -> str:
         return self.address(Matrix("%activations", self.layout.tile_activations_size // TILE), first_row)

@@ -18,8 +18,11 @@ from ..lanes import Array, Lane, Lanes, kernel
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 MIN_LOG_STD, MAX_LOG_STD = -5.0, 2.0
 _MIN_SHIFTED_LOGIT = -87.0  # The exponential of anything lower is a subnormal number, which is slow.
-_MAX_LOG_RATIO = 20.0
+MAX_LOG_RATIO = 20.0
 _LOW_24_BITS = 2**24 - 1
+# What the loss kernels can write for each sample, besides the gradient. The last of each counts the samples.
+POLICY_STATISTICS = ("policy_loss", "entropy", "approx_kl", "clip_fraction", "policy_samples")
+VALUE_STATISTICS = ("value_loss", "value_samples")
 
 
 class ActionHead(NamedTuple):
@@ -240,6 +243,7 @@ def policy_loss_gradient(
     advantages: Array,
     advantage_mean: Array,
     advantage_inverse_std: Array,
+    statistics: Array | None,
     *,
     action_head: ActionHead,
     clip: float,
@@ -250,30 +254,41 @@ def policy_loss_gradient(
         loss = -min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage) - entropy_weight * entropy
 
     Row i of `head` and `head_gradient` belongs to row `minibatch_rows[i]` of the rollout's tensors. A row that is not
-    `valid` keeps only the entropy bonus.
+    `valid` keeps only the entropy bonus. `learn.ppo.ppo_loss` is the definition. Column i of `statistics` gets the
+    row's `POLICY_STATISTICS`, or zeros if it is not `valid`.
     """
     row = minibatch_rows[k.row]
     env_id = env_ids[row] if env_ids else 0
     dims = action_head.continuous_dims
 
     log_prob = k.variable(0.0)
+    entropy = k.variable(0.0)
     if discrete_actions:
         for index, first, softmax in _softmaxes(k, action_head, head, legal_mask, row):
             choice = k.maximum(discrete_actions[row, index] - action_start[index], 0)
             choice_log_prob = head[k.row, first + choice] - softmax.max_logit - softmax.log_total
             log_prob.value += k.where(softmax.usable, choice_log_prob, 0.0)
+            entropy.value += softmax.entropy
     if continuous_actions:
         for j in k.range(dims):
             normal = Gaussian(k, action_head, head, action_scales, env_id, j)
             log_prob.value += normal.log_prob(continuous_actions[row, j])
+            entropy.value += k.where(normal.used, exact.log(normal.std) + (0.5 + HALF_LOG_TAU), 0.0)
 
     # Advantage normalisation, by the statistics of the whole rollout.
     advantage = (advantages[row, 0] - advantage_mean[env_id, 0]) * advantage_inverse_std[env_id, 0]
-    ratio = exact.exp(k.minimum(log_prob.value - old_log_prob[row], _MAX_LOG_RATIO))
+    log_ratio = k.minimum(log_prob.value - old_log_prob[row], MAX_LOG_RATIO)
+    ratio = exact.exp(log_ratio)
     clipped = k.where(advantage > 0.0, ratio > 1 + clip, ratio < 1 - clip)
     ignored = clipped | ~valid[row] if valid else clipped
     # The derivative of the clipped surrogate objective with respect to the log-probability.
     surrogate_gradient = k.where(ignored, 0.0, ratio * advantage)
+    if statistics:
+        surrogate = k.where(clipped, k.clamp(ratio, 1 - clip, 1 + clip), ratio) * advantage
+        approx_kl = k.maximum(ratio - 1.0 - log_ratio, 0.0)  # Schulman's estimate, which only rounding makes negative.
+        figures = -surrogate, entropy.value, approx_kl, (abs(ratio - 1.0) > clip).to("f32"), k.lift(1.0)
+        for at, figure in enumerate(figures):
+            statistics[at, k.row] = k.where(valid[row], figure, 0.0) if valid else figure
 
     if discrete_actions:
         for index, first, softmax in _softmaxes(k, action_head, head, legal_mask, row):
@@ -305,14 +320,22 @@ def value_loss_gradient(
     minibatch_rows: Array,
     value_targets: Array,
     valid: Array | None,
+    statistics: Array | None,
     *,
     width: int,
+    weight: float,
 ) -> None:
-    """Writes the gradient of `0.5 * (value - target) ** 2`, and zero for a row that is not `valid`."""
+    """Writes the gradient of `weight * 0.5 * (value - target) ** 2`, and zero for a row that is not `valid`."""
     row = minibatch_rows[k.row]
+    loss = k.variable(0.0)
     for j in k.range(width):
         error = values[k.row, j] - value_targets[row, j]
-        value_gradient[k.row, j] = k.where(valid[row], error, 0.0) if valid else error
+        error = k.where(valid[row], error, 0.0) if valid else error
+        value_gradient[k.row, j] = weight * error
+        loss.value += 0.5 * error * error
+    if statistics:
+        statistics[0, k.row] = loss.value
+        statistics[1, k.row] = valid[row] if valid else 1.0
 
 
 @kernel()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import simulacrum
-from simulacrum.learn.config import FilledPPOConfig, PPOConfig
+from simulacrum.learn.config import PPOConfig
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.ppo import PPO
 
@@ -28,9 +28,7 @@ for _ in sys.stdin:
 """
 
 
-def our_round(
-    config: FilledPPOConfig, device: torch.device, env: str = "cartpole", **options: Any
-) -> Callable[[], float]:
+def our_round(config: PPOConfig, device: torch.device, env: str = "cartpole", **options: Any) -> Callable[[], float]:
     learner = PPO(simulacrum.make(env, config.num_envs, device=device, **options), config, ProcessGroup(device))
     learner.start()
 
@@ -41,7 +39,7 @@ def our_round(
     return round
 
 
-def jax_round(config: FilledPPOConfig) -> Callable[[], float]:
+def jax_round(config: PPOConfig) -> Callable[[], float]:
     """In a process of its own, since the other JAX rivals hold XLA to one thread and this one gets every core."""
     need("gymnax")
     need("optax")

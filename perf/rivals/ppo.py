@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from simulacrum.learn.config import FilledPPOConfig
+    from simulacrum.learn.config import PPOConfig
 
 
-def in_sb3(config: "FilledPPOConfig", batched: bool) -> Callable[[], float]:
+def in_sb3(config: "PPOConfig", batched: bool) -> Callable[[], float]:
     """On its own list of envs or, if `batched`, on Gymnasium's far quicker NumPy vector CartPole."""
     import gymnasium
     import torch
@@ -64,7 +64,7 @@ def in_sb3(config: "FilledPPOConfig", batched: bool) -> Callable[[], float]:
     return round
 
 
-def in_jax(config: "FilledPPOConfig") -> Callable[[], float]:
+def in_jax(config: "PPOConfig") -> Callable[[], float]:
     import gymnax
     import jax
     import jax.numpy as jnp

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from simulacrum.learn.config import FilledPPOConfig
+    from simulacrum.learn.config import PPOConfig
 
 
-def in_jax(config: "FilledPPOConfig") -> Callable[[], float]:
+def in_jax(config: "PPOConfig") -> Callable[[], float]:
     """Gives a call that does one rollout and its updates, and returns the mean return of episodes that ended."""
     import gymnax
     import jax
@@ -100,7 +100,12 @@ def in_jax(config: "FilledPPOConfig") -> Callable[[], float]:
         # On CartPole an episode's return is its length.
         return (key, network, optimizer_state, envs), finished_lengths.sum() / done.sum()
 
-    shapes = {"encoder": (4, hidden), "input": (hidden, 3 * hidden), "state": (hidden, 3 * hidden), "heads": (hidden, 3)}
+    shapes = {
+        "encoder": (4, hidden),
+        "input": (hidden, 3 * hidden),
+        "state": (hidden, 3 * hidden),
+        "heads": (hidden, 3),
+    }
     key, reset_key, *layer_keys = jax.random.split(jax.random.key(config.seed), 2 + len(shapes))
     network = {
         name: (jax.nn.initializers.orthogonal(0.01 if name == "heads" else 1.0)(layer_key, shape), jnp.zeros(shape[1]))

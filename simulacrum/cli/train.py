@@ -43,6 +43,10 @@ def train(
     algo: Annotated[
         str | None, typer.Option(help="The algorithm: ppo or dqn.", show_default="ppo, or the resumed run's")
     ] = None,
+    network: Annotated[
+        str | None,
+        typer.Option(help="mlp, cnn, gru, lstm, or your own as file.py:Class.", show_default="mlp, or cnn for images"),
+    ] = None,
     run_dir: Annotated[
         Path | None,
         typer.Option(
@@ -54,9 +58,14 @@ def train(
     ] = None,
     allow_changed: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Resume although this has changed: rules, or before_round; repeatable."),
+        typer.Option(
+            metavar="NAME", help="Resume although this has changed: rules, network, or before_round; repeatable."
+        ),
     ] = None,
     save: Annotated[bool, typer.Option(help="Write the checkpoint, the log and the learning curve.")] = True,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write the log as TensorBoard events.")
+    ] = False,
     device: Device = None,
     backend: BackendName = "auto",
     settings: Settings = None,
@@ -69,8 +78,8 @@ def train(
     """
     options = make_options(settings, one_or_mixed(envs))
     given = {name: value for name, value in config_options.items() if value is not None}
-    if not save and (run_dir or resume):
-        raise ValueError("--no-save cannot go with --run-dir or --resume")
+    if not save and (run_dir or resume or tensorboard):
+        raise ValueError("--no-save cannot go with --run-dir, --resume or --tensorboard")
     if algo or not resume:  # This needs no checkpoint, so a bad setting is refused before torch is imported.
         config = _config(algo or "ppo", given)
     from simulacrum.learn import loop
@@ -84,6 +93,7 @@ def train(
     place = chosen_device(device, distributed)
     is_leader = not distributed or os.environ["RANK"] == "0"
     options |= {"device": place, "backend": backend, "distributed": distributed, "resume": resume}
+    options |= {name: value for name, value in (("network", network), ("tensorboard", tensorboard)) if value}
     options["allow_changed"] = allow_changed or ()
     options["run_dir"] = (run_dir or loop.NEW_FOLDER) if save else None
     reporter = _live_bar if is_leader and sys.stderr.isatty() else _plain_lines

@@ -53,6 +53,9 @@ def watch(
     greedy: Annotated[
         bool, typer.Option("--greedy", help="Take the policy's most probable action instead of sampling.")
     ] = False,
+    network: Annotated[
+        str | None, typer.Option(help="As file.py:Class, the network of your own that the run was trained with.")
+    ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
@@ -70,7 +73,7 @@ def watch(
     if saved:
         team = team or saved.settings.get("team", LEARNER)
     env = _as_trained(saved, envs, options) if saved else _whole_games(one_or_mixed(envs), len(envs), options)
-    policy = load_policy(saved, env) if saved else None
+    policy = load_policy(saved, env, network) if saved else None
     names = [name.strip() for name in (team or "uniform").split(",")]
     if policy:
         policy.greedy |= greedy

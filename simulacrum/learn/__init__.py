@@ -1,12 +1,14 @@
 """PPO and DQN, with their data kept on the env's device. Importing this package does not import torch.
 
-Start with `ppo.py`; `examples/ppo.py` is the same algorithm as one plain loop. `config.py` has the settings, and
-`defaults.py` each built-in game's own values. `loop.py` takes any `Learner` from its start to its score, with
-`checkpoints.py`, `runs.py` and `evaluation.py`; `origin.py` says whether a run may resume. A learner lists its work
-once, as calls on fixed tensors (`calls.py`), and repeats that list every round. `actor_critic.py` lists PPO's calls for
-acting and for the loss.
+Start with `ppo.py`, which has the algorithm and its loss in plain torch. `config.py` has the settings, and
+`defaults.py` each built-in game's own values.
 
-The maths is in `kernels/library/`, which a checkout has at its root: GAE in `kernels/library/returns.py`, sampling and
-the losses in `kernels/library/policy.py`, and normalisation and Adam in `kernels/library/training.py`. Those kernels
-compute each loss's gradient directly, with no autograd, so a new loss term needs its derivative.
+| To see | Read |
+|---|---|
+| a run from its start to its score | `loop.py`, with `checkpoints.py`, `origin.py`, `runs.py` and `evaluation.py` |
+| what a trained player is | `policy.py`, with `distributions.py` and, for a recurrent one, `memory.py` |
+| how `network=` becomes modules | `network_choice.py`, with `networks.py`, `heads.py` and `inputs.py` |
+| what makes it fast | `actor_critic.py`, `acting.py` and `native.py` bind kernels, and `graphs.py` captures them |
+
+The kernels are in `kernels/library/`, which a checkout has at its root. Tests hold each to its definition in torch.
 """

@@ -1,6 +1,7 @@
 """A run's whole state in one safetensors file."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from simulacrum.learn.config import CONFIGS, Config, FilledConfig
+from simulacrum.learn.config import CONFIGS, Config
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.fingerprints import Fingerprint, fingerprint
 from simulacrum.learn.learner import Learner
@@ -40,6 +41,7 @@ class Checkpoint:
     described: dict[str, object] | None  # Every keyword, literal or not, as JSON data.
     planned_steps: int  # See `Learner.planned_steps`.
     lineage: list[str]  # The game's name, and those of the games that it derives from.
+    network: str  # A built-in's name, or that of the user's class.
     members: dict[str, str]  # Of a mixed batch: see `Task.members`.
     # Version 1 did not record the next three, so there they are None and are not checked.
     spaces: str | None  # See `Task.spaces`.
@@ -59,6 +61,7 @@ class Checkpoint:
             described=origin.described,
             planned_steps=learner.planned_steps,
             lineage=lineage_of(learner.env),
+            network=learner.policy.network_name,
             members=dict(learner.task.members),
             spaces=learner.task.spaces,
             fingerprints=origin.fingerprints(),
@@ -68,13 +71,15 @@ class Checkpoint:
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
         header, tensors = archive.read(file_of(path), FORMAT)
-        return cls(**(header if "lineage" in header else _from_version_1(header)), tensors=tensors)
+        if "lineage" not in header:
+            header, tensors = _from_version_1(header, tensors)
+        return cls(**header, tensors=tensors)
 
     def write(self, path: Path) -> None:
         archive.write(path, FORMAT, self._header(), self.tensors)
 
     @property
-    def config(self) -> FilledConfig:
+    def config(self) -> Config:
         return CONFIGS[self.algorithm](**self.settings).filled({})
 
     @property
@@ -82,12 +87,12 @@ class Checkpoint:
         """The saved keywords for `make`."""
         return {name: parse_literal(name, text) for name, text in self.literals.items()}
 
-    def resumed_config(self, given: Config) -> FilledConfig:
-        """The saved settings. `given` may change only the length of training and of the evaluation."""
+    def resumed_config(self, given: Config) -> Config:
+        """The saved settings. `given` may change only the length of training and of the evaluation, and the log's."""
         if given.algorithm != self.algorithm:
             raise ValueError(f"the checkpoint was trained with {self.algorithm}, not {given.algorithm}")
         for name, value in given.given().items():
-            if name not in ("steps", "episodes") and value != getattr(self.config, name):
+            if name not in ("steps", "episodes", "log_every") and value != getattr(self.config, name):
                 raise ValueError(f"the run has {name} = {getattr(self.config, name)}, and cannot resume with {value}")
         if given.steps is not None and given.steps < min(self.steps, self.config.steps):
             raise ValueError(f"the run has already made {self.steps:,} steps, so it cannot end at {given.steps:,}")
@@ -149,10 +154,13 @@ def fingerprint_of_adapter(adapter: Adapter) -> Fingerprint:
     return {f"{name}{path}": text for name, x in attributes.items() for path, text in fingerprint(x).items()}
 
 
-def _from_version_1(header: Mapping[str, Any]) -> dict[str, Any]:
+def _from_version_1(
+    header: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     fields = {"described": None, **header}
     adapters = fields.pop("adapters", None) or []
-    return fields | {
+    fields |= {
+        "network": "cnn" if any(".convolutions." in key for key in tensors) else "mlp",
         "planned_steps": header["settings"]["steps"],
         "lineage": [header["env"]],
         "members": dict(zip(header["env"].split("+"), adapters, strict=False)),
@@ -160,3 +168,8 @@ def _from_version_1(header: Mapping[str, Any]) -> dict[str, Any]:
         "fingerprints": None,
         "adapter_fingerprints": None,
     }
+    moved = {}
+    for key, tensor in tensors.items():  # Version 1 has these outside the policy.
+        key = re.sub(r"^groups\.(\d+)\.critic\.", r"policy.critics.\1.", key)
+        moved[re.sub(r"^groups\.(\d+)\.reward_scaler\.", r"policy.reward_normalisers.\1.", key)] = tensor
+    return fields, moved

@@ -1,7 +1,6 @@
 """The learners' settings. They are also the options of `simulacrum train`, so this module must not import torch.
 
-A new setting needs an entry in `SETTINGS`, a field in the algorithm's config, and a default in its filled config.
-`actor_critic.py` passes PPO's settings to its loss kernels, and `dqn.py` DQN's.
+To add a setting, add one line to its algorithm's config. The command gets its option and its help from there.
 """
 
 import dataclasses
@@ -17,57 +16,21 @@ SettingValue = int | float | bool | str
 
 
 class Setting(NamedTuple):
-    type: type
+    default: SettingValue
     help: str
     low: float = 0
     high: float = math.inf
 
+    @property
+    def type(self) -> type:
+        return type(self.default)
 
-SETTINGS = {
-    "steps": Setting(int, "Total env steps to train for, rounded up to whole rollouts.", 1, 2**62),
-    "num_envs": Setting(int, "Number of parallel envs, over all devices.", 1),
-    "horizon": Setting(int, "Rollout length: the steps that each env takes between rounds of updates.", 1, 2**16),
-    "epochs": Setting(int, "Number of passes over each rollout.", 1, 2**10),
-    "minibatches": Setting(int, "Number of minibatches, and so of gradient steps, in each epoch.", 1, 2**16),
-    "hidden": Setting(int, "Width of the networks' hidden layers.", 1, 2**13),
-    "learning_rate": Setting(float, "Adam's initial learning rate, which is annealed linearly to zero."),
-    "gamma": Setting(float, "Discount factor.", 0, 1),
-    "gae_lambda": Setting(float, "Lambda of generalised advantage estimation (GAE).", 0, 1),
-    "clip": Setting(float, "Clipping range of the probability ratio in the surrogate objective."),
-    "entropy_weight": Setting(float, "Coefficient of the entropy bonus."),
-    "max_grad_norm": Setting(
-        float, "Maximum norm for gradient clipping, applied to each network separately (0 is off)."
-    ),
-    "seed": Setting(int, "Random seed for the env, the initial weights and all sampling.", 0, 2**63 - 1),
-    "scale_observations": Setting(bool, "Normalise observations by their running mean and standard deviation."),
-    "indicators": Setting(
-        int,
-        "Also one-hot encode each observation entry whose space has integer bounds with high - low <= this (0 is off).",
-        0,
-        256,
-    ),
-    "scale_rewards": Setting(bool, "Normalise rewards by the running root mean square of the discounted return."),
-    "noise_hold": Setting(
-        int, "Reuse the action-sampling noise for this many steps in the first quarter of training (1 is off).", 1
-    ),
-    "random_moves": Setting(float, "In self-play, the probability of replacing a move with a random legal one.", 0, 1),
-    "train_limit": Setting(int, "Truncate training episodes at this many steps (0 keeps the env's own limit)."),
-    "switch_every": Setting(
-        int, "In a mixed batch, switch every row to the next game after this many env steps in total (0 is off)."
-    ),
-    "team": Setting(str, f"Comma-separated player for each seat: '{LEARNER}' or a scripted player's name."),
-    "shared_policy": Setting(bool, "Share one policy among all learning seats, instead of training one for each."),
-    "episodes": Setting(int, "Number of evaluation episodes played after training.", 1),
-    "capacity": Setting(int, "Size of the replay buffer, in transitions.", 1),
-    "batch_size": Setting(int, "Number of transitions sampled for each gradient step.", 1, 2**20),
-    "updates": Setting(int, "Number of gradient steps after each rollout.", 1, 2**16),
-    "warmup": Setting(int, "Env steps of random play before learning starts."),
-    "target_every": Setting(int, "Number of gradient steps between updates of the target network.", 1),
-    "n_step": Setting(int, "Number of rewards in an n-step return, before bootstrapping.", 1, 64),
-    "exploration": Setting(float, "Fraction of training over which epsilon is annealed to --final-epsilon.", 0, 1),
-    "final_epsilon": Setting(float, "Probability of a random action once epsilon has been annealed.", 0, 1),
-    "prioritized": Setting(bool, "Use prioritised experience replay, which favours large TD errors."),
-}
+
+def _setting(default: SettingValue, help: str, low: float = 0, high: float = math.inf) -> Any:
+    """A field that is None until it is given, or `filled` puts in a default."""
+    return dataclasses.field(default=None, metadata={"setting": Setting(default, help, low, high)})
+
+
 _ACCEPTED_TYPES: dict[type, tuple[type, str]] = {
     int: (numbers.Integral, "an integer"),
     float: (numbers.Real, "a number"),
@@ -83,6 +46,7 @@ _OTHER_NAMES = {
     "num_steps": "horizon",
     "update_epochs": "epochs",
     "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
     "clip_range": "clip",
     "clip_coef": "clip",
     "buffer_size": "capacity",
@@ -111,9 +75,19 @@ class _Config:
     def names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
 
+    @classmethod
+    def settings(cls) -> dict[str, Setting]:
+        return {field.name: field.metadata["setting"] for field in dataclasses.fields(cls)}
+
     def __post_init__(self) -> None:
+        settings = self.settings()
         for name, value in self.given().items():
-            object.__setattr__(self, name, _checked(name, value))
+            object.__setattr__(self, name, _checked(name, settings[name], value))
+
+    def filled(self, defaults: Mapping[str, SettingValue]) -> Self:
+        """Fills each setting that is None from `defaults`, or else with its general default."""
+        general = {name: setting.default for name, setting in self.settings().items()}
+        return type(self)(**{**general, **defaults, **self.given()})
 
     def given(self) -> dict[str, Any]:
         """The settings that are not None, as keywords for a config."""
@@ -124,9 +98,8 @@ class _Config:
         return dataclasses.replace(self, **changes)
 
 
-def _checked(name: str, value: object) -> SettingValue:
+def _checked(name: str, setting: Setting, value: object) -> SettingValue:
     """The value as its setting's plain Python type."""
-    setting = SETTINGS[name]
     if name == "team":
         seats = value.split(",") if isinstance(value, str) else value
         if isinstance(seats, list | tuple) and all(isinstance(seat, str) for seat in seats):
@@ -138,12 +111,11 @@ def _checked(name: str, value: object) -> SettingValue:
     if bool_for_a_number or not isinstance(value, accepted):
         raise TypeError(f"{name} must be {description}, got {value!r}")
     if setting.type in (int, float) and isinstance(value, numbers.Real):
-        _check_range(name, value)
+        _check_range(name, setting, value)
     return setting.type(value)
 
 
-def _check_range(name: str, value: numbers.Real) -> None:
-    setting = SETTINGS[name]
+def _check_range(name: str, setting: Setting, value: numbers.Real) -> None:
     if value < setting.low or not value <= setting.high or value == math.inf:  # NaN fails the second test.
         allowed = f"at least {setting.low}" if setting.high == math.inf else f"from {setting.low} to {setting.high}"
         raise ValueError(f"{name} must be {allowed}, got {value}")
@@ -151,9 +123,7 @@ def _check_range(name: str, value: numbers.Real) -> None:
 
 @dataclass(frozen=True)
 class PPOConfig(_Config):
-    """PPO's settings. `SETTINGS` and `simulacrum train --help` explain each.
-
-    A setting left as None takes the built-in game's own default from `defaults.py`, or else that of `FilledPPOConfig`.
+    """PPO's settings. One that is left out is None, and takes the game's own default from `defaults.py`, or that here.
 
     Example:
         >>> from simulacrum.learn.config import PPOConfig
@@ -164,71 +134,56 @@ class PPOConfig(_Config):
         0.2
     """
 
-    steps: int | None = None
-    num_envs: int | None = None
-    horizon: int | None = None
-    epochs: int | None = None
-    minibatches: int | None = None
-    hidden: int | None = None
-    learning_rate: float | None = None
-    gamma: float | None = None
-    gae_lambda: float | None = None
-    clip: float | None = None
-    entropy_weight: float | None = None
-    max_grad_norm: float | None = None
-    seed: int | None = None
-    scale_observations: bool | None = None
-    indicators: int | None = None
-    scale_rewards: bool | None = None
-    noise_hold: int | None = None
-    random_moves: float | None = None
-    train_limit: int | None = None
-    switch_every: int | None = None
-    team: str | None = None
-    shared_policy: bool | None = None
-    episodes: int | None = None
+    steps: int = _setting(8_000_000, "Total env steps to train for, rounded up to whole rollouts.", 1, 2**62)
+    num_envs: int = _setting(1024, "Number of parallel envs, over all devices.", 1)
+    horizon: int = _setting(32, "Rollout length: the steps that each env takes between rounds of updates.", 1, 2**16)
+    epochs: int = _setting(1, "Number of passes over each rollout.", 1, 2**10)
+    minibatches: int = _setting(8, "Number of minibatches, and so of gradient steps, in each epoch.", 1, 2**16)
+    hidden: int = _setting(64, "Width of a built-in network's hidden layers.", 1, 2**13)
+    learning_rate: float = _setting(3e-3, "Adam's initial learning rate, which is annealed linearly to zero.")
+    gamma: float = _setting(0.99, "Discount factor.", 0, 1)
+    gae_lambda: float = _setting(0.9, "Lambda of generalised advantage estimation (GAE).", 0, 1)
+    clip: float = _setting(0.2, "Clipping range of the probability ratio in the surrogate objective.")
+    entropy_weight: float = _setting(0.003, "Coefficient of the entropy bonus.")
+    max_grad_norm: float = _setting(0.5, "Maximum norm for gradient clipping, for each network separately (0 is off).")
+    seed: int = _setting(0, "Random seed for the env, the initial weights and all sampling.", 0, 2**63 - 1)
+    scale_observations: bool = _setting(True, "Normalise observations by their running mean and standard deviation.")
+    indicators: int = _setting(
+        0,
+        "For mlp, gru and lstm, also one-hot encode each observation entry whose space has integer bounds with "
+        "high - low <= this (0 is off).",
+        high=256,
+    )
+    scale_rewards: bool = _setting(True, "Normalise rewards by the running root mean square of the discounted return.")
+    noise_hold: int = _setting(
+        1, "Reuse the action-sampling noise for this many steps in the first quarter of training (1 is off).", 1
+    )
+    random_moves: float = _setting(
+        0.0, "In self-play, the probability of replacing a move with a random legal one.", 0, 1
+    )
+    train_limit: int = _setting(0, "Truncate training episodes at this many steps (0 keeps the env's own limit).")
+    switch_every: int = _setting(
+        0, "In a mixed batch, switch every row to the next game after this many env steps in total (0 is off)."
+    )
+    team: str = _setting(LEARNER, f"Comma-separated player for each seat: '{LEARNER}' or a scripted player's name.")
+    shared_policy: bool = _setting(True, "Share one policy among all learning seats, instead of training one for each.")
+    episodes: int = _setting(16_384, "Number of evaluation episodes played after training.", 1)
+    value_weight: float = _setting(1.0, "Coefficient of the value loss, which is half the squared error.")
+    log_every: int = _setting(
+        0, "Env steps between lines of the log, rounded up to whole rollouts (0 gives about 50 lines or more)."
+    )
 
     algorithm = "ppo"
 
-    def filled(self, defaults: Mapping[str, SettingValue]) -> "FilledPPOConfig":
-        """Fills each setting that is None from `defaults`, or else with its general default."""
-        return FilledPPOConfig(**{**defaults, **self.given()})
 
-
-@dataclass(frozen=True)
-class FilledPPOConfig(PPOConfig):
-    """A `PPOConfig` in which no setting is None. These are the general defaults."""
-
-    steps: int = 8_000_000
-    num_envs: int = 1024
-    horizon: int = 32
-    epochs: int = 1
-    minibatches: int = 8
-    hidden: int = 64
-    learning_rate: float = 3e-3
-    gamma: float = 0.99
-    gae_lambda: float = 0.9
-    clip: float = 0.2
-    entropy_weight: float = 0.003
-    max_grad_norm: float = 0.5
-    seed: int = 0
-    scale_observations: bool = True
-    indicators: int = 0
-    scale_rewards: bool = True
-    noise_hold: int = 1
-    random_moves: float = 0.0
-    train_limit: int = 0
-    switch_every: int = 0
-    team: str = LEARNER
-    shared_policy: bool = True
-    episodes: int = 16_384
+def _as_in_ppo(name: str, default: SettingValue | None = None) -> Any:
+    setting = PPOConfig.settings()[name]
+    return _setting(setting.default if default is None else default, setting.help, setting.low, setting.high)
 
 
 @dataclass(frozen=True)
 class DQNConfig(_Config):
-    """DQN's settings. `SETTINGS` and `simulacrum train --help` explain each.
-
-    A setting left as None takes the built-in game's own default from `defaults.py`, or else that of `FilledDQNConfig`.
+    """DQN's settings. One that is left out is None, and takes the game's own default from `defaults.py`, or that here.
 
     Example:
         >>> from simulacrum.learn.config import DQNConfig
@@ -237,63 +192,38 @@ class DQNConfig(_Config):
         (True, 3)
     """
 
-    steps: int | None = None
-    num_envs: int | None = None
-    horizon: int | None = None
-    updates: int | None = None
-    batch_size: int | None = None
-    capacity: int | None = None
-    warmup: int | None = None
-    hidden: int | None = None
-    learning_rate: float | None = None
-    gamma: float | None = None
-    n_step: int | None = None
-    target_every: int | None = None
-    exploration: float | None = None
-    final_epsilon: float | None = None
-    prioritized: bool | None = None
-    max_grad_norm: float | None = None
-    seed: int | None = None
-    scale_observations: bool | None = None
-    indicators: int | None = None
-    episodes: int | None = None
+    steps: int = _as_in_ppo("steps", 2_000_000)
+    num_envs: int = _as_in_ppo("num_envs", 64)
+    horizon: int = _as_in_ppo("horizon", 1)
+    updates: int = _setting(1, "Number of gradient steps after each rollout.", 1, 2**16)
+    batch_size: int = _setting(256, "Number of transitions sampled for each gradient step.", 1, 2**20)
+    capacity: int = _setting(500_000, "Size of the replay buffer, in transitions.", 1)
+    warmup: int = _setting(10_000, "Env steps of random play before learning starts.")
+    hidden: int = _as_in_ppo("hidden")
+    learning_rate: float = _as_in_ppo("learning_rate", 1e-3)
+    gamma: float = _as_in_ppo("gamma")
+    n_step: int = _setting(3, "Number of rewards in an n-step return, before bootstrapping.", 1, 64)
+    target_every: int = _setting(250, "Number of gradient steps between updates of the target network.", 1)
+    exploration: float = _setting(0.2, "Fraction of training over which epsilon is annealed to --final-epsilon.", 0, 1)
+    final_epsilon: float = _setting(0.05, "Probability of a random action once epsilon has been annealed.", 0, 1)
+    prioritized: bool = _setting(False, "Use prioritised experience replay, which favours large TD errors.")
+    max_grad_norm: float = _as_in_ppo("max_grad_norm", 10.0)
+    seed: int = _as_in_ppo("seed")
+    scale_observations: bool = _as_in_ppo("scale_observations")
+    indicators: int = _as_in_ppo("indicators")
+    episodes: int = _as_in_ppo("episodes")
+    log_every: int = _as_in_ppo("log_every")
 
     algorithm = "dqn"
 
-    def filled(self, defaults: Mapping[str, SettingValue]) -> "FilledDQNConfig":
-        """As `PPOConfig.filled`. A capacity that was not given grows to hold a few steps of every env."""
-        filled = FilledDQNConfig(**{**defaults, **self.given()})
-        if self.capacity is not None:
+    def filled(self, defaults: Mapping[str, SettingValue]) -> Self:
+        """A capacity that was not given grows to hold a few steps of every env."""
+        filled = super().filled(defaults)
+        if "capacity" in self.given():
             return filled
         return filled.replace(capacity=max(filled.capacity, MIN_REPLAY_STEPS_PER_ENV * filled.num_envs))
 
 
-@dataclass(frozen=True)
-class FilledDQNConfig(DQNConfig):
-    """A `DQNConfig` in which no setting is None. These are the general defaults."""
-
-    steps: int = 2_000_000
-    num_envs: int = 64
-    horizon: int = 1
-    updates: int = 1
-    batch_size: int = 256
-    capacity: int = 500_000
-    warmup: int = 10_000
-    hidden: int = 64
-    learning_rate: float = 1e-3
-    gamma: float = 0.99
-    n_step: int = 3
-    target_every: int = 250
-    exploration: float = 0.2
-    final_epsilon: float = 0.05
-    prioritized: bool = False
-    max_grad_norm: float = 10.0
-    seed: int = 0
-    scale_observations: bool = True
-    indicators: int = 0
-    episodes: int = 16_384
-
-
 Config = PPOConfig | DQNConfig
-FilledConfig = FilledPPOConfig | FilledDQNConfig
 CONFIGS: dict[str, type[Config]] = {"ppo": PPOConfig, "dqn": DQNConfig}
+SETTINGS = PPOConfig.settings() | DQNConfig.settings()

@@ -12,6 +12,7 @@ from simulacrum.learn.config import DQNConfig, PPOConfig, SettingValue
 # The entries that are not a game's name.
 FORAGER_SEEING_BERRIES = "forager with see_berries"
 MIXED_BATCH = "a mixed batch"
+RECURRENT = "any game, with a recurrent network"  # A game's own defaults come before these.
 _NOT_FOR_THE_RULES = ("device", "backend", "audit", "debug", "failures_dir", "first_row")
 
 _SELF_PLAY = PPOConfig(gamma=1.0, scale_observations=False, scale_rewards=False)
@@ -72,6 +73,7 @@ _PPO = {
         episodes=16,
     ),
     "gymnasium": PPOConfig(steps=1_000_000, num_envs=64, horizon=64, epochs=4, learning_rate=1e-3, episodes=4096),
+    RECURRENT: PPOConfig(num_envs=256, epochs=2, gae_lambda=0.95, entropy_weight=0.01),
     MIXED_BATCH: PPOConfig(
         steps=16_000_000, num_envs=256, horizon=128, minibatches=16, gae_lambda=0.95, entropy_weight=0.02, noise_hold=8
     ),
@@ -96,13 +98,14 @@ GAME_DEFAULTS: dict[str, Mapping[str, PPOConfig | DQNConfig]] = {"ppo": _PPO, "d
 
 
 def defaults_for(
-    algorithm: str, env: object, options: Mapping[str, Any], num_envs: int | None = None
+    algorithm: str, env: object, options: Mapping[str, Any], num_envs: int | None = None, recurrent: bool = False
 ) -> dict[str, SettingValue]:
     """The own defaults of `make(env, num_envs, **options)`. A subclass of a built-in game has that game's."""
     name, has_own_time_limit = _entry_for(env, options, num_envs)
-    if name not in GAME_DEFAULTS[algorithm]:
-        return {}
-    defaults = GAME_DEFAULTS[algorithm][name].given()
+    defaults: dict[str, SettingValue] = {}
+    for entry in (RECURRENT, name) if recurrent else (name,):
+        if entry in GAME_DEFAULTS[algorithm]:
+            defaults |= GAME_DEFAULTS[algorithm][entry].given()
     if has_own_time_limit:
         defaults.pop("train_limit", None)
     return defaults

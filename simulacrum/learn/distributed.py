@@ -1,7 +1,7 @@
 """The processes of one run. Each owns some rows of the batch, and rank 0 alone prints and writes."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from simulacrum.learn.calls import Call, Uncaptured
+from simulacrum.learn.graphs import Call, between_graphs, do_nothing
 
 TIMEOUT_SECONDS = 120
 _MAX_RANKS_TO_EXCHANGE = 4  # Between two processes, gloo's all_reduce took three times as long as one exchange.
@@ -39,25 +39,42 @@ class ProcessGroup:
         rank = self.rank if rank is None else rank
         return range(n * rank // self.size, n * (rank + 1) // self.size)
 
-    def all_reduce_calls(self, tensor: Tensor) -> list[Call]:
-        """The calls that sum a tensor over the ranks, in place."""
+    def bind_all_reduce(self, tensor: Tensor) -> Call:
+        """A call that sums a tensor over the ranks, in place."""
         if self.size == 1:
-            return []
+            return do_nothing
         if not tensor.is_cpu or self.size > _MAX_RANKS_TO_EXCHANGE:
             # Torch's watchdog does not time a collective in a CUDA graph, so it would wait for a lost rank for ever.
-            return [Uncaptured(lambda: self._run_collective(dist.all_reduce, tensor))]
+            return lambda: between_graphs(lambda: self._run_collective(dist.all_reduce, tensor))
         sent, received = tensor.new_empty((2, self.size, *tensor.shape))
 
         def exchange() -> None:
             self._run_collective(dist.all_to_all_single, received, sent.copy_(tensor))
             torch.sum(received, 0, out=tensor)
 
-        return [exchange]
+        return exchange
+
+    def bind_average(self, tensors: Sequence[Tensor]) -> Call:
+        """A call that replaces each of those that hold floats by its mean over the ranks."""
+        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+        if self.size == 1 or not floats:
+            return do_nothing
+        flat = floats[0].new_empty(sum(tensor.numel() for tensor in floats), dtype=torch.float64)
+        pairs = [(x, part.view_as(x)) for x, part in zip(floats, flat.split([x.numel() for x in floats]), strict=True)]
+        all_reduce = self.bind_all_reduce(flat)
+
+        def average() -> None:
+            for tensor, part in pairs:
+                part.copy_(tensor)
+            all_reduce()
+            for tensor, part in pairs:
+                tensor.copy_(part / self.size)
+
+        return average
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums a tensor over the ranks, in place, and returns it."""
-        for call in self.all_reduce_calls(tensor):
-            call()
+        self.bind_all_reduce(tensor)()
         return tensor
 
     def all_gather_rows(self, tensor: Tensor, n: int) -> Tensor:

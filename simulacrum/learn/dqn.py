@@ -2,26 +2,31 @@
 
 import copy
 import json
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from simulacrum.contract.outputs import Observation
 from simulacrum.kernels.library import policy as policy_kernels
 from simulacrum.learn import loop
+from simulacrum.learn.acting import Actor
 from simulacrum.learn.agents import Agent, with_fitting_rng_states
-from simulacrum.learn.calls import Call, Replayed, run
-from simulacrum.learn.config import DQNConfig, FilledDQNConfig
+from simulacrum.learn.config import DQNConfig
 from simulacrum.learn.distributed import ProcessGroup
-from simulacrum.learn.engines import engine_for
 from simulacrum.learn.final_masks import FinalMasks
+from simulacrum.learn.graphs import Graphed, in_turn
+from simulacrum.learn.inputs import Unencoded
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
+from simulacrum.learn.native import engine_for
+from simulacrum.learn.network_choice import Network, NetworkChoice
 from simulacrum.learn.optimizer import Adam
-from simulacrum.learn.policy import Actor, Policy
+from simulacrum.learn.policy import Policy
 from simulacrum.learn.task import Task
 from simulacrum.replay import ReplayBuffer
 from simulacrum.replay.host import setter
@@ -56,6 +61,7 @@ class DQNAgent(Agent):
         env: A batch in which one agent makes one discrete choice.
         config: The settings, with `num_envs` taken from `env`. Epsilon and the learning rate are annealed on the
             assumption that training lasts for `config.steps`.
+        network: "mlp", "cnn", or a feed-forward network of your own, as `train` takes it.
 
     Example:
         >>> from simulacrum.learn.dqn import DQNAgent, DQNConfig
@@ -72,7 +78,7 @@ class DQNAgent(Agent):
         (2, torch.Size([8]))
     """
 
-    def __init__(self, env: Env, config: DQNConfig | None = None) -> None:
+    def __init__(self, env: Env, config: DQNConfig | None = None, network: Network = None) -> None:
         super().__init__(env)
         self.config = (config or DQNConfig()).replace(num_envs=env.num_envs).filled({})
         self.steps = 0
@@ -80,21 +86,23 @@ class DQNAgent(Agent):
         self._final_masks = FinalMasks(env) if env.interface.masked else None
         with torch.inference_mode(False), torch.no_grad():
             task = Task.of(env.interface, self.config.indicators)
-            self._build_networks_and_buffer(task)
+            self._build_networks_and_buffer(task, network)
             self._bind_acting(task)
             self._bind_update(task)
 
-    def _build_networks_and_buffer(self, task: Task) -> None:
+    def _build_networks_and_buffer(self, task: Task, network: Network) -> None:
         config = self.config
         device = self.env.device
-        self.policy = DQN.new_policy(task, config, torch.Generator().manual_seed(config.seed)).to(device)
+        self.policy = DQN.new_policy(task, config, torch.Generator().manual_seed(config.seed), network).to(device)
         self.target = copy.deepcopy(self.policy.actors[0]).requires_grad_(False)
         self._target_engine = engine_for(self.target)
         self.optimizer = Adam(list(self.policy.actors), config.learning_rate, self._total_updates())
+        image = task.obs_parts.get(None)
+        has_frames = image is not None and image.is_image and len(image.shape) == 3
         self.buffer = ReplayBuffer(
             config.capacity,
             device,
-            frame_stack=task.image_shape is not None and task.image_shape[0] <= _MAX_STACKED_FRAMES,
+            frame_stack=image is not None and has_frames and image.shape[0] <= _MAX_STACKED_FRAMES,
             beta_updates=self._total_updates(),
             seed=config.seed,
             n_step=config.n_step,
@@ -115,7 +123,7 @@ class DQNAgent(Agent):
         self._set_epsilon = setter(epsilon)
         epsilon_greedy = policy_kernels.epsilon_greedy.bind(
             env.num_envs,
-            q_values=self._actor.head,
+            q_values=self._actor.outputs,
             rng_states=self._actor.rng_states,
             legal_mask=self._seen.get("legal_mask"),
             epsilon=epsilon,
@@ -123,7 +131,7 @@ class DQNAgent(Agent):
             num_actions=task.action_head.width,
             action_start=int(task.action_start[0]),
         )
-        self._action_calls = [*self._actor.forward_calls(0, example.obs), epsilon_greedy]
+        self._choose_actions = in_turn(self._actor.bind_forward(example.obs, {}), epsilon_greedy)
 
     def _bind_update(self, task: Task) -> None:
         """Makes the calls from a sample of the replay buffer, copied into `_batch`, to one gradient step."""
@@ -139,21 +147,12 @@ class DQNAgent(Agent):
         batch = self._batch = map_tensors(examples, lambda x: x.new_zeros((n, *x.shape[1:])))
         batch.update(terminated=zeros(n, dtype=torch.bool), reward=zeros(n), discount=zeros(n), weights=zeros(n))
 
-        calls: list[Call] = []
-        if task.image_shape:
-            inputs = batch["obs"]
-            next_inputs = batch["next_obs"]
-        else:
-            inputs = zeros((n, task.num_features))
-            next_inputs = zeros((n, task.num_features))
-            calls += self.policy.encode_calls(batch["obs"], inputs)
-            calls += self.policy.encode_calls(batch["next_obs"], next_inputs)
+        encoder = self.policy.encoder
+        inputs, next_inputs = Unencoded(encoder, batch["obs"]), Unencoded(encoder, batch["next_obs"])
 
         q_values, q_gradient, next_q_values, next_target_q_values = zeros((4, n, task.action_head.width))
-        self._td_errors = zeros(n)
-        forward, backward = online_engine.forward_and_backward(
-            inputs, None, q_values, q_gradient, self.optimizer.gradient
-        )
+        self.td_errors = zeros(n)
+        forward, backward = online_engine.bind_passes(inputs, None, q_values, q_gradient, self.optimizer.gradient)
         loss_gradient = policy_kernels.q_loss_gradient.bind(
             n,
             q_values=q_values,
@@ -166,38 +165,34 @@ class DQNAgent(Agent):
             terminated=batch["terminated"],
             discount=batch["discount"],
             importance_weights=batch["weights"],
-            td_errors=self._td_errors,
+            td_errors=self.td_errors,
             num_actions=task.action_head.width,
             action_start=int(task.action_start[0]),
         )
-        calls.append(online_engine.predictor(next_inputs, None, next_q_values))
-        calls.append(self._target_engine.predictor(next_inputs, None, next_target_q_values))
-        calls += [forward, loss_gradient, backward]
-        calls += self.optimizer.step_calls([n], self.config.max_grad_norm, process_group)
-        calls.append(online_engine.sync_weights)
-        self._update = Replayed(calls, device)
-
-        self._normaliser_calls: list[Call] = []
-        if self.policy.normalises_observations:
-            self._normaliser_calls = self.policy.obs_normaliser.update_calls(
-                task.flat_parts(batch["obs"]),
-                env_ids=None,
-                steps=1,
-                shuffle_key=self._actions.new_zeros(1),
-                process_group=process_group,
-            )
+        update = in_turn(
+            online_engine.bind_prediction(next_inputs, None, next_q_values),
+            self._target_engine.bind_prediction(next_inputs, None, next_target_q_values),
+            forward,
+            loss_gradient,
+            backward,
+            self.optimizer.bind_step([n], self.config.max_grad_norm, process_group),
+            online_engine.sync_weights,
+        )
+        self._update = Graphed(update, device)
+        shuffle_key = self._actions.new_zeros(1)
+        self._update_normaliser = encoder.bind_normaliser_update(batch["obs"], None, 1, shuffle_key, process_group)
 
     def act(self, obs: Observation, info: Mapping[str, Any] | None = None) -> Tensor:
         if not self.training:
             return self.policy(obs, info)
-        self._set_epsilon(0, self._epsilon())
+        self._set_epsilon(0, self.epsilon())
         _copy_into(self._seen, {"obs": obs, **(info or {})})
-        run(self._action_calls)
+        self._choose_actions()
         if self._final_masks:
             self._final_masks.before_step()
         return self._actions[0].clone()
 
-    def _epsilon(self) -> float:
+    def epsilon(self) -> float:
         """It is 1 during the warm-up, and is annealed linearly over the first `exploration` of training."""
         config = self.config
         if self.steps < config.warmup:
@@ -229,14 +224,14 @@ class DQNAgent(Agent):
         sample = self.buffer.sample(self.config.batch_size)
         _copy_into(self._batch, vars(sample))
         if self.updates % self.config.target_every == 0:
-            run(self._normaliser_calls)
+            self._update_normaliser()
             load_exactly(self.target.state_dict(), self.policy.actors[0].state_dict())
             self._target_engine.sync_weights()
         self._update()
         self.updates += 1
         if self.config.prioritized:  # Errors that are not finite also reach the weights, where they are noticed.
-            self.buffer.update_priorities(sample.indices, self._td_errors.nan_to_num(0, 0, 0), check=False)
-        return {"errors": self._td_errors.clone()}
+            self.buffer.update_priorities(sample.indices, self.td_errors.nan_to_num(0, 0, 0), check=False)
+        return {"errors": self.td_errors.clone()}
 
     def modules(self) -> nn.ModuleDict:
         """All that is saved, apart from the replay buffer and the counters."""
@@ -285,10 +280,10 @@ def _copy_into(targets: Mapping[str, Any], given: Mapping[str, Any]) -> None:
             target.copy_(given[name])
 
 
-class DQN(Learner[FilledDQNConfig]):
+class DQN(Learner[DQNConfig]):
     """A `DQNAgent` in the common training loop."""
 
-    def __init__(self, env: Env, config: FilledDQNConfig, process_group: ProcessGroup) -> None:
+    def __init__(self, env: Env, config: DQNConfig, process_group: ProcessGroup, network: Network = None) -> None:
         if process_group.size > 1:
             raise ValueError("DQN runs on one device; PPO can use several")
         if config.steps <= config.warmup:
@@ -296,40 +291,55 @@ class DQN(Learner[FilledDQNConfig]):
                 f"nothing will be learned: steps is {config.steps:,}, and warmup {config.warmup:,}", stacklevel=2
             )
         super().__init__(env, config, process_group)
-        agent = self.agent = DQNAgent(env, config)
+        agent = self.agent = DQNAgent(env, config, network)
         self.policy = agent.policy
         self.optimizer = agent.optimizer
+        self.runs_users_code = self.policy.has_own_network
+
+        # For each step of a rollout: what was seen, the actions, and the step as `observe` takes it.
         rollout = self.rollout
-
-        def action_calls(t: int) -> list[Call]:
-            seen = rollout.seen_at(t)
-            actions = rollout.actions[t]
-            return [lambda: actions.copy_(agent.act(seen["obs"], seen))]
-
-        def observe_calls(t: int) -> list[Call]:
-            obs = rollout.seen_at(t)["obs"]
-            actions = rollout.actions[t]
+        self._steps = []
+        for t in range(rollout.horizon):
             results = rollout.results_at(t)
             info = results | rollout.seen_at(t + 1)
             step = None, results["reward"], results["terminated"], results["truncated"], info
-            return [lambda: agent.observe(obs, actions, step)]
-
-        self.calls = rollout.collect_calls(action_calls, observe_calls)
-        self.calls += [agent.optimise] * config.updates
+            self._steps.append((rollout.seen_at(t), rollout.actions[t], step))
 
     @classmethod
-    def new_policy(cls, task: Task, config: FilledDQNConfig, generator: torch.Generator) -> Policy:
+    def new_policy(cls, task: Task, config: DQNConfig, generator: torch.Generator, network: Network = None) -> Policy:
         head = task.action_head
         if len(head.discrete_sizes) != 1 or head.continuous_dims or task.agents > 1 or task.turn_based:
             raise ValueError(f"DQN is for one agent that makes one discrete choice, which {task.name} is not; use PPO")
-        return Policy(task, config.hidden, [[0]], config.scale_observations, generator, greedy=True)
+        choice = NetworkChoice.of(network, task)
+        policy = Policy(task, choice, config.hidden, [[0]], config.scale_observations, generator, gives_q_values=True)
+        if policy.is_recurrent:
+            raise ValueError("DQN replays single steps, so it takes only feed-forward networks; use PPO")
+        return policy
 
     def start(self) -> None:
         self.rollout.start(*self.env.reset(seed=self.config.seed))
 
     def advance(self) -> None:
-        run(self.calls)
+        rollout, agent = self.rollout, self.agent
+        with self.seeding_users_code(self.steps // self.steps_per_round):
+            rollout.begin()
+            for t, (seen, actions, step) in enumerate(self._steps):
+                actions.copy_(agent.act(seen["obs"], seen))
+                rollout.step(t)
+                agent.observe(seen["obs"], actions, step)
+            rollout.finish()
+            for _ in range(self.config.updates):
+                agent.optimise()
         self.steps += self.steps_per_round
+
+    def diagnostics(self) -> dict[str, float]:
+        """The loss is the Huber loss of the latest batch's TD errors."""
+        errors = self.agent.td_errors
+        return {
+            "value_loss": float(F.huber_loss(errors, torch.zeros_like(errors))) if self.agent.updates else math.nan,
+            "epsilon": self.agent.epsilon(),
+            "learning_rate": self.optimizer.learning_rate(self.config.updates),
+        }
 
     def shared_state(self) -> dict[str, Tensor]:
         header, tensors = self.agent.state()

@@ -1,176 +1,144 @@
-"""Runs a network forward and backward between fixed tensors: in our own CPU code where it can, or else by autograd."""
+"""Runs a network forward and backward between fixed tensors. `native.py` has the engines that use no autograd.
+
+Every call reads `inputs[rows]`, or without `rows` all of `inputs`.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from simulacrum.errors import KernelUnavailable
-from simulacrum.kernels import availability, cpu
-from simulacrum.kernels.library import mlp, training
-from simulacrum.learn.calls import Call
-from simulacrum.learn.networks import MLP
+from simulacrum.learn.graphs import Call, users_code
+from simulacrum.learn.heads import State, WithHeads
+from simulacrum.learn.inputs import Inputs, NetworkInput, Shaped, Unencoded, take
+from simulacrum.learn.memory import History, Memory, copy_state, restarted
+from simulacrum.learn.optimizer import trainable
+from simulacrum.support.tensors import map_tensors
 
 _MAX_INPUTS_AT_ONCE = {"cpu": 2**23, "cuda": 2**28}
 
 
 class Engine(ABC):
-    """Makes the calls that run one network. They read `inputs[rows]`, or without `rows`, `inputs[: len(out)]`."""
+    @abstractmethod
+    def bind_prediction(
+        self, inputs: Inputs, rows: Tensor | None, out: Tensor, state: State = (), new_state: State = ()
+    ) -> Call:
+        """A forward pass into `out` that no backward pass will follow.
+
+        A recurrent network takes one step from `state[rows]`, and writes `new_state`, which may be the same tensors.
+        """
 
     @abstractmethod
-    def predictor(self, inputs: Tensor, rows: Tensor | None, out: Tensor) -> Call:
-        """A forward pass into `out` that no backward pass will follow."""
-
-    @abstractmethod
-    def forward_and_backward(
-        self, inputs: Tensor, rows: Tensor | None, out: Tensor, out_gradient: Tensor, gradient: Tensor
+    def bind_passes(
+        self,
+        inputs: Inputs,
+        rows: Tensor | None,
+        out: Tensor,
+        out_gradient: Tensor,
+        gradient: Tensor,
+        history: History | None = None,
     ) -> tuple[Call, Call]:
-        """A forward pass into `out`, and a backward pass from `out_gradient` to the parameters' flat `gradient`."""
+        """A forward pass into `out`, and a backward pass from `out_gradient` to the parameters' flat `gradient`.
+
+        For a recurrent network, `rows` are the samples of some whole rows of `history`, in order of time.
+        """
 
     def sync_weights(self) -> None:  # noqa: B027
         """Must follow any change to the network's weights, since an engine may keep a copy of them."""
 
 
-def engine_for(network: nn.Module) -> Engine:
-    if isinstance(network, MLP) and next(network.parameters()).is_cpu:
-        inputs, *hidden, outputs = network.sizes
-        if max(inputs, outputs) <= mlp.MAX_INPUT_WIDTH and max(hidden) <= mlp.MAX_HIDDEN_WIDTH:
-            try:
-                return Native(network)
-            except KernelUnavailable as error:
-                availability.warn_of_fallback(str(error))
-    return Autograd(network)
-
-
 class Autograd(Engine):
     """Runs any network in torch."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, seats: int = 0) -> None:
         self.network = network
-        self.parameters = list(network.parameters())
+        self.seats = seats
+        self.parameters = trainable(network)
 
-    def predictor(self, inputs: Tensor, rows: Tensor | None, out: Tensor) -> Call:
-        chunk_rows = max(1, _MAX_INPUTS_AT_ONCE[inputs.device.type] // max(64, inputs[0].numel()))
+    def bind_prediction(
+        self, inputs: Inputs, rows: Tensor | None, out: Tensor, state: State = (), new_state: State = ()
+    ) -> Call:
+        width = inputs.encoder.task.obs_width if isinstance(inputs, Unencoded) else inputs.shape[1]
+        chunk_rows = max(1, _MAX_INPUTS_AT_ONCE[out.device.type] // max(64, width))
+        if len(out) > chunk_rows and rows is None:
+            rows = torch.arange(len(out), device=out.device)
+        chunks = [slice(start, start + chunk_rows) for start in range(0, len(out), chunk_rows)]
+        pieces = [(None if rows is None else rows[x], out[x], tuple(part[x] for part in new_state)) for x in chunks]
 
         @torch.no_grad()
         def predict() -> None:
-            for start in range(0, len(out), chunk_rows):
-                chunk = slice(start, min(start + chunk_rows, len(out)))
-                out[chunk] = self.network(inputs[chunk] if rows is None else inputs.index_select(0, rows[chunk]))
+            for chosen, results, state_after in pieces:
+                results.copy_(self._predict(inputs, chosen, state, state_after))
 
         return predict
 
-    def forward_and_backward(
-        self, inputs: Tensor, rows: Tensor | None, out: Tensor, out_gradient: Tensor, gradient: Tensor
+    def _predict(self, inputs: Inputs, rows: Tensor | None, state: State, new_state: State) -> Tensor:
+        network, x = self.network, take(inputs, rows)
+        if not state:
+            return users_code(lambda: network(x))
+        assert isinstance(network, WithHeads)
+        # A copy in either case, since the network may change it in place.
+        before = tuple(part.clone() if rows is None else part[rows] for part in state)
+        outputs, after = users_code(lambda: network.step(x, before))
+        if new_state:
+            copy_state(new_state, after)
+        return outputs
+
+    def bind_passes(
+        self,
+        inputs: Inputs,
+        rows: Tensor | None,
+        out: Tensor,
+        out_gradient: Tensor,
+        gradient: Tensor,
+        history: History | None = None,
     ) -> tuple[Call, Call]:
         pending: list[Tensor] = []  # The output, with its autograd graph, between the two passes.
+        set_updating: Callable[[bool], None] = getattr(self.network, "set_updating", lambda updating: None)
 
         @torch.enable_grad()
         def forward() -> None:
-            pending.append(self.network(inputs[: len(out)] if rows is None else inputs.index_select(0, rows)))
+            x = take(inputs, rows)
+            set_updating(True)
+            try:
+                pending.append(users_code(lambda: self._unrolled(x, rows, history) if history else self.network(x)))
+            finally:
+                set_updating(False)
             out.copy_(pending[0].detach())
 
         def backward() -> None:
-            _backpropagate(pending.pop(), out_gradient, self.parameters, gradient)
+            backpropagate(pending.pop(), out_gradient, self.parameters, gradient)
 
         return forward, backward
 
+    def _unrolled(self, inputs: NetworkInput, samples: Tensor | None, history: History) -> Tensor:
+        assert samples is not None and isinstance(self.network, WithHeads)
+        memory = Memory(self.network, self.seats)
+        samples = samples.view(history.steps, -1)
+        rows = samples.shape[1]
+        initial = memory.initial(rows)
+        state = tuple(part[samples[0]] for part in history.first_state)
+        starts = history.starts[samples]
+        players = None if history.player is None else history.player[samples]
+        outputs = []
+        for t in range(history.steps):
+            state = restarted(state, starts[t], initial)
+            this_step = _some_rows(inputs, slice(t * rows, (t + 1) * rows))
+            output, state = memory.step(this_step, state, None if players is None else players[t])
+            outputs.append(output)
+        return torch.cat(outputs)
 
-def _backpropagate(out: Tensor, out_gradient: Tensor, parameters: list[nn.Parameter], flat_gradient: Tensor) -> None:
-    gradients = torch.autograd.grad(out, parameters, out_gradient)
-    torch.cat([x.reshape(-1) for x in gradients], out=flat_gradient)
+
+def _some_rows(inputs: NetworkInput, rows: slice) -> NetworkInput:
+    if isinstance(inputs, Tensor):
+        return inputs[rows]
+    # Copies, since autograd would take a change in place to one step's view for a change to all of them.
+    obs = map_tensors(inputs.obs, lambda part: part[rows].clone())
+    return Shaped(obs, None if inputs.identity is None else inputs.identity[rows])
 
 
-class Native(Engine):
-    """Runs a small MLP on the CPU with `kernels.library.mlp`, on a packed copy of its weights."""
-
-    def __init__(self, network: MLP) -> None:
-        if obstacle := availability.why_no_cpu_kernels():
-            raise KernelUnavailable(obstacle)
-        machine = cpu.Machine.host()
-        self.network = network
-        self.layout = mlp.WeightLayout(network.sizes, machine)
-        self.weight_indices = self.layout.weight_indices()
-        self.packed = torch.empty(self.layout.packed_size, dtype=torch.float32, device="cpu")
-        self.flat_weights = self.packed.new_empty(int(self.weight_indices.max()) + 1)
-        self._functions = {name: mlp.compiled(network.sizes, machine, name) for name in mlp.POINTERS}
-        self._pack = training.pack_weights.bind(
-            len(self.packed), packed=self.packed, weight_indices=self.weight_indices, weights=self.flat_weights
-        )
-        self._parameters = list(network.parameters())
-        self._all_rows = torch.arange(0, device="cpu")
-        self._scratch_by_shape: dict[tuple[int, ...], Tensor] = {}
-        self.sync_weights()
-
-    def sync_weights(self) -> None:
-        with torch.no_grad():
-            tensors = self._parameters if self.network.embedding is None else self.network.folded_parameters()
-            torch.cat([x.view(-1) for x in tensors], out=self.flat_weights)
-        self._pack()
-
-    def predictor(self, inputs: Tensor, rows: Tensor | None, out: Tensor) -> Call:
-        return self._bind("predict", len(out), inputs=inputs, rows=self._rows_or_all(rows, len(out)), outputs=out)
-
-    def forward_and_backward(
-        self, inputs: Tensor, rows: Tensor | None, out: Tensor, out_gradient: Tensor, gradient: Tensor
-    ) -> tuple[Call, Call]:
-        n = len(out)
-        layout = self.layout
-        tiles = -(-n // mlp.TILE)
-        # Threads share the batch in parts. Their number depends on the batch alone, so any thread count sums alike.
-        parts = min(64, max(2, 1 << (n // 1024).bit_length()), tiles)
-        rows_per_part = -(-tiles // parts) * mlp.TILE
-        activations = self._scratch(tiles * layout.tile_activations_size)
-        partial_gradients = self._scratch(parts, layout.gradient_size)
-        has_embedding = self.network.embedding is not None
-        folded_gradient = torch.empty_like(self.flat_weights) if has_embedding else gradient
-
-        forward = self._bind(
-            "forward", n, inputs=inputs, rows=self._rows_or_all(rows, n), outputs=out, activations=activations
-        )
-        backward_by_part = self._bind(
-            "backward",
-            parts,
-            passes_per_item=2 * n // parts,
-            activations=activations,
-            output_gradient=out_gradient,
-            row_counts=torch.tensor([n, rows_per_part], device="cpu"),
-            gradients=partial_gradients,
-        )
-        unpack = training.unpack_gradient.bind(
-            layout.gradient_size,
-            partial_gradients=partial_gradients,
-            weight_indices=self.weight_indices,
-            gradient=folded_gradient,
-            parts=parts,
-        )
-
-        def backward() -> None:
-            backward_by_part()
-            unpack()
-            if has_embedding:  # Autograd takes the gradient the rest of the way, through the folding.
-                with torch.enable_grad():
-                    folded = torch.cat([x.view(-1) for x in self.network.folded_parameters()])
-                _backpropagate(folded, folded_gradient, self._parameters, gradient)
-
-        return forward, backward
-
-    def _bind(self, name: str, items: int, passes_per_item: int = 1, **tensors: Tensor) -> Call:
-        """`passes_per_item` is an item's cost in forward passes of one row, which decides how many threads to use."""
-        assert all(x.is_contiguous() for x in tensors.values())
-        tensors["packed"] = self.packed
-        in_order = [tensors[pointer] for pointer in mlp.POINTERS[name]]
-        return self._functions[name].bind(items, *in_order, operations=passes_per_item * self.layout.operations // 2)
-
-    def _rows_or_all(self, rows: Tensor | None, n: int) -> Tensor:
-        if rows is not None:
-            return rows
-        if len(self._all_rows) < n:
-            self._all_rows = torch.arange(n, device="cpu")
-        return self._all_rows
-
-    def _scratch(self, *shape: int) -> Tensor:
-        """Minibatches of one size share their scratch memory."""
-        if shape not in self._scratch_by_shape:
-            self._scratch_by_shape[shape] = self.packed.new_empty(shape)
-        return self._scratch_by_shape[shape]
+def backpropagate(out: Tensor, out_gradient: Tensor, parameters: Sequence[Tensor], flat_gradient: Tensor) -> None:
+    """A parameter that `out` does not depend on gets zeros."""
+    gradients = torch.autograd.grad(out, parameters, out_gradient, allow_unused=True, materialize_grads=True)
+    torch.cat([x.to_dense().reshape(-1) for x in gradients], out=flat_gradient)

@@ -1,7 +1,6 @@
 """How good a policy is: its evaluation on new episodes after training, and the return to report during training."""
 
 import math
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 import torch
 from torch import Tensor
 
-from simulacrum.learn.config import FilledConfig
+from simulacrum.learn.config import Config
 from simulacrum.learn.distributed import ProcessGroup
 from simulacrum.learn.evaluation_env import copy_tunables, make_for_evaluation, rows_for
 from simulacrum.learn.learner import Learner
@@ -23,7 +22,7 @@ from simulacrum.runtime.scoring import MAX_EPISODE_STEPS, Estimate, Player, Scor
 
 _Result = TypeVar("_Result")
 _MONITORED_GAMES = 256
-_MAX_MONITORING_FRACTION = 0.04  # Of the run's time.
+_STEPS_PER_MONITORED_GAME = 1500  # Of training, which keeps the monitoring to a few percent of a run's time.
 _SCRIPTED_OPPONENT_DIVISOR = 4  # An opponent other than "uniform" gets this many times fewer episodes.
 
 
@@ -58,7 +57,7 @@ def evaluate(
     source: EnvSource,
     options: Mapping[str, Any],
     players: list[Player],
-    config: FilledConfig,
+    config: Config,
     trained_on: Env,
     process_group: ProcessGroup,
 ) -> Evaluation:
@@ -81,6 +80,7 @@ def evaluate(
         return Evaluation(Estimate(math.nan, math.nan), 0, {"error": reason})
     finally:
         policy.seed(0)
+        policy.reset()
 
 
 def _on_all_ranks(work: Callable[[], _Result], process_group: ProcessGroup) -> _Result:
@@ -193,22 +193,23 @@ class Monitor:
 
     def __init__(self, source: EnvSource, options: Mapping[str, Any], learner: Learner) -> None:
         self.learner = learner
-        self.seed = learner.config.seed
         self.env = None
         if learner.task.turn_based and learner.process_group.is_leader:
             self.env = make_for_evaluation(source, options, learner.env, min(_MONITORED_GAMES, learner.env.num_envs))
-        self.next_time: float | None = None
+        self._steps_at_last_line = learner.steps
 
-    def progress(self, summary: Summary, steps: int, total_steps: int, speed: float, seconds: float) -> Progress:
+    def progress(
+        self, summary: Summary, diagnostics: dict[str, float], total_steps: int, speed: float, seconds: float
+    ) -> Progress:
         by_env = {name: x.mean_return for name, x in summary.by_env.items()}
         if self.env:
-            mean_return = self._return_against_uniform(self.env)
+            mean_return = self._return_against_uniform(self.env, total_steps)
         elif by_env:
             mean_return = sum(by_env.values()) / len(by_env)
         else:  # The summary averages over one agent's reward terms, which the learner adds up.
             mean_return = summary.mean_return * self.learner.task.reward_terms
         return Progress(
-            steps=steps,
+            steps=self.learner.steps,
             total_steps=total_steps,
             steps_per_second=speed,
             mean_return=mean_return,
@@ -216,19 +217,19 @@ class Monitor:
             episodes=summary.episodes,
             seconds=seconds,
             by_env=by_env,
+            diagnostics=diagnostics,
         )
 
-    def _return_against_uniform(self, env: Env) -> float:
-        """NaN if playing again so soon would take too much of the run's time."""
-        started = time.monotonic()
-        if self.next_time is not None and started < self.next_time:
+    def _return_against_uniform(self, env: Env, total_steps: int) -> float:
+        """NaN on the lines that come too soon after the last one that had it."""
+        learner = self.learner
+        gap = min(_STEPS_PER_MONITORED_GAME * env.num_envs * env.seats, max(1, learner.planned_steps // 10))
+        is_due = learner.steps // gap > self._steps_at_last_line // gap
+        self._steps_at_last_line = learner.steps
+        if not (is_due or learner.steps in (learner.steps_per_round, total_steps)):
             return math.nan
-        self.seed = _evaluation_seed(self.seed + 1)
-        copy_tunables(self.learner.env, env)
-        lineups = [_seated(env, self.learner.policy, seat, "uniform") for seat in range(env.seats)]
-        means = [score(env, lineup, seed=self.seed).seats[seat].mean for seat, lineup in enumerate(lineups)]
-        if self.next_time is None:  # The first time is mostly compiling, so it says nothing about the cost.
-            self.next_time = started
-        else:
-            self.next_time = started + (time.monotonic() - started) / _MAX_MONITORING_FRACTION
+        seed = _evaluation_seed(learner.config.seed + learner.steps)
+        copy_tunables(learner.env, env)
+        lineups = [_seated(env, learner.policy, seat, "uniform") for seat in range(env.seats)]
+        means = [score(env, lineup, seed=seed).seats[seat].mean for seat, lineup in enumerate(lineups)]
         return sum(means) / len(means)

@@ -13,7 +13,18 @@ from simulacrum.learn.config import SETTINGS, Config, suggestion
 from simulacrum.rules.batched import BatchedEnv
 from simulacrum.runtime.factory import make
 
-_TRAIN_KEYWORDS = ("run_dir", "resume", "allow_changed", "distributed", "before_round", "report", "config")
+_TRAIN_KEYWORDS = (
+    "run_dir",
+    "resume",
+    "allow_changed",
+    "distributed",
+    "before_round",
+    "report",
+    "config",
+    "network",
+    "loss",
+    "tensorboard",
+)
 
 
 def rules_of(env: object) -> type[BatchedEnv] | None:
@@ -34,6 +45,11 @@ def parameters_of(env: object, options: Mapping[str, Any]) -> dict[str, object]:
 def vector_env_of(env: object, options: Mapping[str, object]) -> VectorEnv | None:
     """The vector env that the user has built, if they pass one."""
     return next((x for x in (env, options.get("env")) if isinstance(x, VectorEnv)), None)
+
+
+def take_own_keyword(env: object, options: dict[str, Any], name: str) -> Any:
+    """Removes and returns one of `train`'s keywords, unless the rules take one of that name, which is then theirs."""
+    return None if name in parameters_of(env, options) else options.pop(name, None)
 
 
 def split_keywords(env: object, config: Config, keywords: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:

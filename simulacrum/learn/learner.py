@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from simulacrum.learn.config import FilledConfig
+from simulacrum import rng
+from simulacrum.learn.config import Config
 from simulacrum.learn.distributed import ProcessGroup
+from simulacrum.learn.network_choice import Network
 from simulacrum.learn.optimizer import Adam
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.rollout import Rollout
@@ -17,8 +20,9 @@ from simulacrum.runtime.env import Env
 from simulacrum.runtime.scoring import Player
 from simulacrum.support.archive import load_exactly
 from simulacrum.support.devices import check_room
+from simulacrum.support.generators import torch_generators_seeded
 
-ConfigT = TypeVar("ConfigT", bound=FilledConfig)
+ConfigT = TypeVar("ConfigT", bound=Config)
 
 
 class Learner(ABC, Generic[ConfigT]):
@@ -26,6 +30,7 @@ class Learner(ABC, Generic[ConfigT]):
 
     policy: Policy
     optimizer: Adam
+    runs_users_code = False  # A network or a loss.
 
     def __init__(self, env: Env, config: ConfigT, process_group: ProcessGroup) -> None:
         self.env = env
@@ -40,15 +45,14 @@ class Learner(ABC, Generic[ConfigT]):
         self.steps_per_round = config.num_envs * config.horizon
         self.rounds = -(-config.steps // self.steps_per_round)
 
-        feature_bytes = 4 * self.task.num_features * self.task.agents
-        bytes_per_step = sum(spec.nbytes for spec in env.interface.outputs) + feature_bytes
+        bytes_per_step = sum(spec.nbytes for spec in env.interface.outputs)
         rollout_bytes = env.num_envs * (config.horizon + 1) * bytes_per_step
         check_room(rollout_bytes, env.device, f"a rollout of {self.steps_per_round:,} steps")
         self.rollout = Rollout(env, config.horizon)
 
     @classmethod
     @abstractmethod
-    def new_policy(cls, task: Task, config: ConfigT, generator: torch.Generator) -> Policy:
+    def new_policy(cls, task: Task, config: ConfigT, generator: torch.Generator, network: Network = None) -> Policy:
         """An untrained policy, on the CPU."""
 
     @abstractmethod
@@ -60,6 +64,10 @@ class Learner(ABC, Generic[ConfigT]):
         """Runs one round, and adds it to `steps`."""
 
     @abstractmethod
+    def diagnostics(self) -> dict[str, float]:
+        """Figures of the latest round, for the log. Every rank must call it. It waits for the device."""
+
+    @abstractmethod
     def shared_state(self) -> dict[str, Tensor]:
         """The state that is the same on every rank. The policy's keys start with "policy."."""
 
@@ -69,6 +77,16 @@ class Learner(ABC, Generic[ConfigT]):
     def row_state(self) -> dict[str, Tensor]:
         """The state that belongs to this rank's rows, as views of shape [rows, ...]."""
         return {}
+
+    def forget_episodes(self) -> None:
+        """Called when every row starts an episode that the last one does not lead to."""
+
+    def seeding_users_code(self, round_number: int) -> AbstractContextManager[None]:
+        """Makes its draws, such as dropout's, follow from the run's seed, so that a resumed run has the same."""
+        if not self.runs_users_code:
+            return nullcontext()
+        seed = rng.draw_bits(self.config.seed, round_number + 1, 0, self.process_group.rank)
+        return torch_generators_seeded(seed, self.env.device)
 
     def players(self) -> list[Player]:
         """Who holds each seat."""
@@ -94,7 +112,8 @@ class Learner(ABC, Generic[ConfigT]):
         ours = slice(self.rows.start, self.rows.stop)
         self.planned_steps = min(planned_steps, self.config.steps)
         self.load_shared_state(state)
-        load_exactly(self._stored_row_state(), {key: x[ours] for key, x in state.items() if key.startswith("rows.")})
+        saved_rows = {key: x[ours] for key, x in state.items() if key.startswith("rows.")}
+        load_exactly(self._stored_row_state(), self._unlogged_totals() | saved_rows)  # Version 1 has no totals.
         self.steps = steps
         if env.savable:
             saved = {key.removeprefix("env."): x for key, x in state.items() if key.startswith("env.")}
@@ -103,7 +122,13 @@ class Learner(ABC, Generic[ConfigT]):
         else:
             self.rollout.start(*env.reset(seed=(self.config.seed + steps) % 2**63))
             self.rollout.stats.restart()
+            self.forget_episodes()
 
     def _stored_row_state(self) -> dict[str, Tensor]:
         tensors = {"episode": self.rollout.stats.running.T, **self.row_state()}
-        return {f"rows.{name}": x for name, x in tensors.items()}
+        return {f"rows.{name}": x for name, x in tensors.items()} | self._unlogged_totals()
+
+    def _unlogged_totals(self) -> dict[str, Tensor]:
+        """What has been counted for the log's next line."""
+        totals = {"rows.episode_totals": self.rollout.stats.totals.flatten(0, 1).T}
+        return totals | ({"rows.extra_totals": self.rollout.extra_totals} if self.rollout.logged_extras else {})

@@ -8,6 +8,7 @@ from simulacrum.learn.checkpoints import Checkpoint, fingerprint_of_adapter
 from simulacrum.learn.dqn import DQN
 from simulacrum.learn.fingerprints import first_change
 from simulacrum.learn.learner import Learner
+from simulacrum.learn.network_choice import Network, as_saved, loaded
 from simulacrum.learn.origin import lineage_of
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.ppo import PPO
@@ -18,13 +19,14 @@ from simulacrum.support.archive import load_exactly
 LEARNERS: dict[str, type[Learner]] = {"ppo": PPO, "dqn": DQN}
 
 
-def load_policy(checkpoint: str | Path | Checkpoint, env: Env) -> Policy:
+def load_policy(checkpoint: str | Path | Checkpoint, env: Env, network: Network = None) -> Policy:
     """Loads a trained policy onto `env`'s device.
 
     Args:
         checkpoint: A run's folder, or a checkpoint file.
         env: A batch of the game that the policy was trained on or of a subclass, with any size, device and settings
             under which the spaces are the same. For a mixed policy, any of its members in any order.
+        network: The network of your own that it was trained with, if any. A checkpoint never runs code.
 
     Returns:
         A `Policy`. `policy(obs, info)` gives the whole batch's actions.
@@ -43,15 +45,17 @@ def load_policy(checkpoint: str | Path | Checkpoint, env: Env) -> Policy:
     """
     saved = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.read(checkpoint)
     _check_game(saved, env)
+    network = as_saved(saved.network, loaded(network))
     with torch.inference_mode(False):
         task = Task.of(env.interface, saved.config.indicators).with_members(saved.members)
         _check_adapters(saved, env)
-        policy = LEARNERS[saved.algorithm].new_policy(task, saved.config, torch.Generator())
+        policy = LEARNERS[saved.algorithm].new_policy(task, saved.config, torch.Generator(), network)
         misfit = f"the policy was trained on {saved.spaces or 'other spaces'}, and {env.name} has {task.spaces}"
         try:
             load_exactly(policy.state_dict(prefix="policy."), saved.tensors)
         except ValueError as error:
-            raise ValueError(f"{misfit}; {error}") from None
+            cause = "this is not the network that was trained" if saved.spaces == task.spaces else misfit
+            raise ValueError(f"{cause}; {error}") from None
         if saved.spaces not in (None, task.spaces):
             raise ValueError(misfit)
         return policy.to(env.device).for_env(env)

@@ -16,16 +16,19 @@ from simulacrum.envs import registry
 from simulacrum.errors import BadAction
 from simulacrum.learn import checkpoints, evaluation
 from simulacrum.learn.checkpoints import Checkpoint
-from simulacrum.learn.config import Config, FilledPPOConfig
+from simulacrum.learn.config import Config, PPOConfig
 from simulacrum.learn.defaults import defaults_for
+from simulacrum.learn.diagnostics import mean
 from simulacrum.learn.distributed import join_process_group
 from simulacrum.learn.evaluation import ScoreDetails
-from simulacrum.learn.keywords import split_keywords, suggesting_names, vector_env_of
+from simulacrum.learn.keywords import split_keywords, suggesting_names, take_own_keyword, vector_env_of
 from simulacrum.learn.learner import Learner
+from simulacrum.learn.network_choice import as_saved, is_recurrent, loaded
 from simulacrum.learn.origin import Origin
 from simulacrum.learn.policy import Policy
 from simulacrum.learn.runs import NEW_FOLDER, Progress, RunDir, RunFolder
 from simulacrum.learn.seats import check_agents, check_rewards_do_not_cancel
+from simulacrum.learn.tensorboard import check_tensorboard
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import Summary
 from simulacrum.runtime.factory import EnvSource, make
@@ -33,9 +36,10 @@ from simulacrum.support.devices import resolve_device
 
 __all__ = ["NEW_FOLDER", "Diverged", "Interrupted", "Progress", "Result", "train"]
 
-REPORT_SECONDS = 0.25
+CHECK_SECONDS = 0.25  # Between looks at the signals, the clock and the weights.
 SAVE_SECONDS = 5.0
-_MIN_REPORTS = 50
+_MIN_LINES = 50
+_MAX_STEPS_BETWEEN_LINES = 2**20
 _MAX_SAVING_FRACTION = 0.03  # Of the run's time.
 
 
@@ -62,7 +66,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def train(
-    algorithm: type[Learner],
+    algorithm: Callable[..., Learner],
     env: EnvSource,
     config: Config,
     report: Callable[[Progress], None] | None,
@@ -76,6 +80,13 @@ def train(
 ) -> Result:
     """Trains any algorithm. `ppo.train` describes the arguments."""
     env = registry.pinned(env)  # Editing the rules' file during a run must not change the game that is scored.
+    code = {name: take_own_keyword(env, options, name) for name in ("network", "loss")}
+    code["network"] = loaded(code["network"])
+    if code["loss"] is not None and config.algorithm != "ppo":
+        raise TypeError("loss is for PPO; DQN's own cannot be replaced")
+    tensorboard = bool(take_own_keyword(env, options, "tensorboard"))
+    if tensorboard:
+        check_tensorboard(has_folder=run_dir is not None or resume is not None)
     config, options = split_keywords(env, config, options)
     device = options["device"] = resolve_device(options.get("device", "cpu"))
     with join_process_group(device, distributed) as process_group, torch.inference_mode(False), torch.no_grad():
@@ -85,15 +96,17 @@ def train(
         if saved:
             filled = saved.resumed_config(config)
             options = saved.options | options
+            code["network"] = as_saved(saved.network, code["network"])
         else:
             with suggesting_names(env, config, options):
-                filled = config.filled(defaults_for(config.algorithm, env, options, config.num_envs))
+                recurrent = is_recurrent(code["network"])
+                filled = config.filled(defaults_for(config.algorithm, env, options, config.num_envs, recurrent))
 
         rows = process_group.rows_of(filled.num_envs)
         first_row = options.pop("first_row", 0) + rows.start
-        origin = Origin(env, options, before_round)
+        origin = Origin(env, options, {**code, "before_round": before_round})
         training_options = dict(options)
-        if isinstance(filled, FilledPPOConfig) and filled.train_limit:
+        if isinstance(filled, PPOConfig) and filled.train_limit:
             training_options["max_steps"] = filled.train_limit
         with saved.explaining_saved_options() if saved else nullcontext(), suggesting_names(env, config, options):
             batch = make(env, len(rows), first_row=first_row, **training_options)
@@ -101,12 +114,13 @@ def train(
         with closing(batch):
             if not saved:  # A resumed run goes on with the agents that it has.
                 check_agents(batch.interface)
-            with closing(_Run(algorithm(batch, filled, process_group), origin, before_round)) as run:
+            given_code = {name: value for name, value in code.items() if value is not None}
+            with closing(_Run(algorithm(batch, filled, process_group, **given_code), origin, before_round)) as run:
                 if saved:
                     run.load(saved, [allow_changed] if isinstance(allow_changed, str) else allow_changed)
                 else:
                     run.start()
-                run.open_folder(run_dir, resume)
+                run.open_folder(run_dir, resume, tensorboard)
                 steps_per_second = run.train(report, evaluation.Monitor(env, options, run.learner))
             policy = run.learner.policy
             players = run.learner.players()
@@ -135,9 +149,8 @@ def _with_num_envs(config: Config, num_envs: int) -> Config:
 
 
 class _Status(NamedTuple):
-    """How the rounds since the last report went, on all ranks together."""
+    """What all ranks together have noticed since they last looked."""
 
-    episodes: Summary
     interrupted: bool
     save_is_due: bool
     mean_seconds: float
@@ -159,7 +172,8 @@ class _Run:
         learner = self.learner
         with self._watching_for_divergence():
             learner.start()
-        learner.rollout.stats.take()  # The warm-up's episodes are not reported.
+        learner.rollout.stats.take()  # The warm-up is not logged.
+        learner.rollout.take_extra_totals()
         check_rewards_do_not_cancel(learner.env.interface, learner.rollout.reward)
 
     def load(self, saved: Checkpoint, allow_changed: Collection[str]) -> None:
@@ -170,47 +184,87 @@ class _Run:
         self.process_group.broadcast_from_leader(on_leader)
         self.learner.load(saved.tensors, saved.steps, saved.planned_steps)
 
-    def open_folder(self, run_dir: RunDir, resume: str | Path | None) -> None:
+    def open_folder(self, run_dir: RunDir, resume: str | Path | None, tensorboard: bool) -> None:
         def on_leader() -> bytes:
             self.folder = RunFolder.open(run_dir, resume, self.learner.env.name, self.learner.steps)
+            if self.folder:
+                self.folder.write_config(self._resolved_config())
+                if tensorboard:
+                    self.folder.add_tensorboard()
             return b"saving" if self.folder else b""
 
         self.saves_checkpoints = bool(self.process_group.broadcast_from_leader(on_leader))
         self._save()
 
+    def _resolved_config(self) -> dict[str, object]:
+        learner = self.learner
+        return {
+            "algorithm": learner.config.algorithm,
+            "env": learner.env.name,
+            "env_options": self.origin.described,
+            "network": learner.policy.network_name,
+            **learner.config.given(),
+            "device": str(learner.env.device),
+            "backend": learner.env.backend,
+            "processes": self.process_group.size,
+        }
+
     def train(self, report: Callable[[Progress], None] | None, monitor: evaluation.Monitor) -> float:
-        """Runs the remaining rounds, and returns the steps per second. Between reports nothing waits for the device."""
+        """Runs the remaining rounds, and returns the steps per second. Between checks nothing waits for the device."""
         learner = self.learner
         total_steps = learner.rounds * learner.steps_per_round
         first_step = learner.steps
         started = time.perf_counter()
         speed, earlier_seconds = self.folder.last_speed_and_seconds() if self.folder else (math.nan, 0.0)
-        rounds = 1  # Until the next report.
+        rounds_between_checks = 1
         with _deferred_signals(self.saves_checkpoints) as signals:
             while learner.steps < total_steps:
-                rounds = min(rounds, (total_steps - learner.steps) // learner.steps_per_round)
+                line_step = self._next_line_step()
+                rounds = min(rounds_between_checks, (line_step - learner.steps) // learner.steps_per_round)
                 rounds_started = time.perf_counter()
                 self._run_rounds(rounds)
                 status = self._gather_status(bool(signals), time.perf_counter() - rounds_started)
 
                 seconds = time.perf_counter() - started
                 speed = (learner.steps - first_step) / seconds
-                if self.process_group.is_leader:
-                    progress = monitor.progress(
-                        status.episodes, learner.steps, total_steps, speed, earlier_seconds + seconds
-                    )
-                    if self.folder:
-                        self.folder.log(progress)
-                    if report:
-                        report(progress)
+                if learner.steps == line_step:
+                    episodes, diagnostics = self._gather_line()
+                    if self.process_group.is_leader:
+                        progress = monitor.progress(
+                            episodes, diagnostics, total_steps, speed, earlier_seconds + seconds
+                        )
+                        if self.folder:
+                            self.folder.log(progress)
+                        if report:
+                            report(progress)
                 if status.interrupted or status.save_is_due or learner.steps == total_steps:
                     self._save()
                 if status.interrupted:
                     raise Interrupted(self._stop_message("interrupted"))
 
-                rounds_that_fit = int(rounds * REPORT_SECONDS / status.mean_seconds)
-                rounds = max(1, min(rounds_that_fit, 2 * rounds, learner.rounds // _MIN_REPORTS))
+                rounds_that_fit = int(rounds * CHECK_SECONDS / status.mean_seconds)
+                rounds_between_checks = max(1, min(rounds_that_fit, 2 * rounds_between_checks))
         return speed
+
+    def _next_line_step(self) -> int:
+        """The log has a line after the first round, after the last, and at even gaps, whatever the clock says."""
+        learner = self.learner
+        size = learner.steps_per_round
+        gap = -(-learner.config.log_every // size)
+        if not gap:  # From the run's first length, so that lengthening it does not move the lines.
+            gap = max(1, min(learner.planned_steps // _MIN_LINES, _MAX_STEPS_BETWEEN_LINES) // size)
+        done = learner.steps // size
+        return size * min(learner.rounds, (done // gap + 1) * gap if done else 1)
+
+    def _gather_line(self) -> tuple[Summary, dict[str, float]]:
+        """The episodes since the last line, the latest round's figures and the extras' means, over all ranks."""
+        rollout = self.learner.rollout
+        totals = rollout.stats.take().sum(-1)
+        summed = self.process_group.all_reduce(torch.cat([totals.flatten(), rollout.take_extra_totals()])).cpu()
+        episodes = Summary.of(summed[: totals.numel()].view(totals.shape).tolist(), rollout.stats.names)
+        extras = summed[totals.numel() :].view(-1, 2).tolist()
+        means = {f"info/{name}": mean(*pair) for name, pair in zip(rollout.logged_extras, extras, strict=True)}
+        return episodes, self.learner.diagnostics() | means
 
     def _run_rounds(self, rounds: int) -> None:
         learner = self.learner
@@ -224,17 +278,12 @@ class _Run:
             raise self._diverged()
 
     def _gather_status(self, interrupted: bool, seconds: float) -> _Status:
-        """Every rank must decide alike, so the signals and the clocks are summed along with the episode statistics."""
+        """Every rank must decide alike, so the signals and the clocks are summed over them."""
         save_interval = max(SAVE_SECONDS, self.last_save_seconds / _MAX_SAVING_FRACTION)
         save_is_due = time.monotonic() - self.last_save_time > save_interval
-        stats = self.learner.rollout.stats
-        totals = stats.take().sum(-1)
-        own = totals.new_tensor([interrupted, save_is_due, seconds])
-        summed = self.process_group.all_reduce(torch.cat([totals.flatten(), own])).cpu()
-        summed_totals, summed_own = summed.split([totals.numel(), len(own)])
-        ranks_interrupted, ranks_due, summed_seconds = summed_own.tolist()
+        own = torch.tensor([interrupted, save_is_due, seconds], dtype=torch.float64, device=self.process_group.device)
+        ranks_interrupted, ranks_due, summed_seconds = self.process_group.all_reduce(own).tolist()
         return _Status(
-            episodes=Summary.of(summed_totals.view(totals.shape).tolist(), stats.names),
             interrupted=ranks_interrupted > 0,
             save_is_due=ranks_due > 0,
             mean_seconds=summed_seconds / self.process_group.size,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from simulacrum.kernels.library import training
-from simulacrum.learn.calls import Call
 from simulacrum.learn.distributed import ProcessGroup
+from simulacrum.learn.graphs import Call, in_turn
 from simulacrum.learn.stored_keys import store_as
 
 # Enough for a mean that is within 2% of a standard deviation, and far cheaper than reading a whole rollout.
@@ -37,7 +37,7 @@ class Normaliser(nn.Module):
         self.register_buffer("inverse_std", torch.ones(shape, dtype=torch.float32, device="cpu"))
         store_as(self, mean="centre", inverse_std="scale")
 
-    def update_calls(
+    def bind_update(
         self,
         parts: Sequence[Tensor],
         *,
@@ -46,8 +46,8 @@ class Normaliser(nn.Module):
         shuffle_key: Tensor,
         process_group: ProcessGroup,
         shared_by: Sequence[int] = (),
-    ) -> list[Call]:
-        """The calls that update the statistics from a random sample of rows, which `shuffle_key` chooses.
+    ) -> Call:
+        """A call that updates the statistics from a random sample of rows, which `shuffle_key` chooses.
 
         `parts` are [steps * rows, columns] tensors whose columns add up to `width`. A part has fewer rows if several
         agents share each of them, as its entry in `shared_by` says.
@@ -80,7 +80,7 @@ class Normaliser(nn.Module):
             )
             calls.append(sum_moments)
         calls.append(partial(torch.sum, chunk_sums, 0, out=batch_sums))
-        calls += process_group.all_reduce_calls(batch_sums)
+        calls.append(process_group.bind_all_reduce(batch_sums))
         update = training.update_normaliser.bind(
             self.mean.numel(),
             batch_sums=batch_sums.view(3, -1),
@@ -90,4 +90,4 @@ class Normaliser(nn.Module):
             subtract_mean=self.subtract_mean,
             running=self.running,
         )
-        return [*calls, update]
+        return in_turn(*calls, update)

@@ -1,4 +1,4 @@
-"""Adam with learning-rate annealing and gradient clipping, as a few calls that a CUDA graph can hold."""
+"""Adam with learning-rate annealing and gradient clipping, as a few kernels that a CUDA graph can hold."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,13 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from simulacrum.kernels.library import training
-from simulacrum.learn.calls import Call
 from simulacrum.learn.distributed import ProcessGroup
+from simulacrum.learn.graphs import Call, in_turn
 from simulacrum.learn.stored_keys import store_as
 
 
+def trainable(network: nn.Module) -> list[nn.Parameter]:
+    """In the order of a flat gradient."""
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
 class Adam(nn.Module):
-    """Optimises several networks at once, whose parameters it moves into the one flat tensor `weights`.
+    """Optimises several networks at once, whose trainable parameters it moves into the one flat tensor `weights`.
 
     A backward pass writes into `gradients`, which has a view of the flat `gradient` for each network.
     """
@@ -24,10 +29,10 @@ class Adam(nn.Module):
 
     def __init__(self, networks: Sequence[nn.Module], learning_rate: float, total_updates: int) -> None:
         super().__init__()
-        parameters = [x for network in networks for x in network.parameters()]
+        parameters = [x for network in networks for x in trainable(network)]
         self.weights = torch.cat([x.detach().flatten() for x in parameters])
         nn.utils.vector_to_parameters(self.weights, parameters)
-        self.sizes = [sum(x.numel() for x in network.parameters()) for network in networks]
+        self.sizes = [sum(x.numel() for x in trainable(network)) for network in networks]
         self.gradient = torch.zeros_like(self.weights)
         self.gradients = self.gradient.split(self.sizes)
         self.register_buffer("first_moment", torch.zeros_like(self.weights))
@@ -43,12 +48,18 @@ class Adam(nn.Module):
         self.schedule[training.INITIAL_LEARNING_RATE] = learning_rate
         self.schedule[training.TOTAL_UPDATES] = total_updates
 
-    def step_calls(self, samples: Sequence[float], max_grad_norm: float, process_group: ProcessGroup) -> list[Call]:
-        """The calls of one optimiser step. Each network's gradient is clipped to `max_grad_norm` separately.
+    def learning_rate(self, updates_ago: int) -> float:
+        """The rate of an earlier update, where the latest is 1 ago. It waits for the device."""
+        schedule = self.schedule.tolist()
+        done = max(0, schedule[training.UPDATES_DONE] - updates_ago)
+        return schedule[training.INITIAL_LEARNING_RATE] * max(0.0, 1 - done / schedule[training.TOTAL_UPDATES])
+
+    def bind_step(self, samples: Sequence[float], max_grad_norm: float, process_group: ProcessGroup) -> Call:
+        """A call that takes one optimiser step. Each network's gradient is clipped to `max_grad_norm` separately.
 
         `samples` has, for each network, the number of samples over which its gradient is summed on all ranks together.
         """
-        calls = process_group.all_reduce_calls(self.gradient)
+        calls = [process_group.bind_all_reduce(self.gradient)]
         calls.append(training.advance_schedule.bind(1, schedule=self.schedule))
         for count, weights, gradient, first_moment, second_moment in zip(
             samples,
@@ -72,7 +83,7 @@ class Adam(nn.Module):
                 max_grad_norm=max_grad_norm,
             )
             calls += [compute_norm, step]
-        return calls
+        return in_turn(*calls)
 
     def is_finite(self) -> bool:
         """False once training has diverged. It waits for the device."""

@@ -1,8 +1,8 @@
-"""All that decides a run besides its settings: the game, its options and `before_round`. A resumed run must match."""
+"""All that decides a run besides its settings: the game, its options and the user's code. A resumed run must match."""
 
 import ast
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,9 @@ _RULES = "rules"
 
 
 class Origin:
-    """Make it before the env, which could change its options."""
+    """Make it before the env, which could change its options. `code` has the user's functions and modules."""
 
-    def __init__(
-        self, source: object, options: Mapping[str, Any], before_round: Callable[[Env, int], None] | None
-    ) -> None:
+    def __init__(self, source: object, options: Mapping[str, Any], code: Mapping[str, object]) -> None:
         own = {name: value for name, value in options.items() if name not in _MACHINE_OPTIONS}
         # The options that can be written as Python literals, and so need not be given again.
         self.literals = {name: text for name, value in own.items() if (text := _literal(name, value))}
@@ -39,8 +37,7 @@ class Origin:
         self._objects[_RULES] = _rules_in(source)
         if (vector_env := vector_env_of(source, options)) is not None:
             self._objects["env"] = _construction_of(vector_env)
-        if before_round is not None:
-            self._objects[BEFORE_ROUND] = before_round
+        self._objects |= {name: value for name, value in code.items() if callable(value)}
         self._at_start = {name: fingerprint(value) for name, value in self._objects.items()}
 
     def fingerprints(self) -> dict[str, Fingerprint]:

@@ -1,35 +1,29 @@
-"""A trained player: observation normalisation, and an actor network for each group of seats that share one."""
+"""A trained player: observation normalisation, and the networks of each group of seats that share them."""
 
 import copy
+import math
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from simulacrum.contract.outputs import Observation
-from simulacrum.kernels.library import policy as policy_kernels
-from simulacrum.kernels.library import training
-from simulacrum.learn.calls import Call, run
-from simulacrum.learn.engines import engine_for
-from simulacrum.learn.networks import CNN, MLP
+from simulacrum.learn.acting import Actor
+from simulacrum.learn.distributions import distribution_of
+from simulacrum.learn.graphs import in_turn
+from simulacrum.learn.heads import State, WithHeads
+from simulacrum.learn.inputs import Encoder, normalised_keys
+from simulacrum.learn.memory import Memory, copy_state, own_copy, restarted
+from simulacrum.learn.network_choice import NetworkChoice
 from simulacrum.learn.normalisation import Normaliser
 from simulacrum.learn.stored_keys import store_as
 from simulacrum.learn.task import Task
+from simulacrum.runtime import inputs
 from simulacrum.runtime.env import Env
-from simulacrum.runtime.scoring import POLICY_RNG, seeded_rng_states
 from simulacrum.support.dynamo import uncompiled
-
-OBSERVATION_CLIP = 10.0  # In standard deviations.
-_ACTOR_OUTPUT_GAIN = 0.01  # Small, so that a new policy is nearly uniform.
-
-
-def network_for(task: Task, hidden: int, outputs: int, output_gain: float, generator: torch.Generator) -> nn.Module:
-    if task.image_shape:
-        return CNN(task.image_shape, hidden, outputs, output_gain, generator).float()
-    sizes = task.num_features, hidden, hidden, outputs
-    return MLP(sizes, output_gain, generator, len(task.env_names), task.embedding_size).float()
+from simulacrum.support.tensors import map_tensors
 
 
 class Policy(nn.Module):
@@ -39,6 +33,9 @@ class Policy(nn.Module):
     `env.step` takes them. `info` may be left out unless the game has a legal mask or the batch is mixed. It samples its
     actions, unless `greedy` is set. Seats that it was not trained for get a neutral action.
 
+    A recurrent policy remembers each row's episode from call to call, so tell it with `reset` when one starts. In a
+    turn-based game it needs `info` too, since each seat has a memory of its own.
+
     Example:
         >>> from simulacrum.learn import ppo
         >>> config = ppo.PPOConfig(steps=64, num_envs=8, horizon=8, hidden=8, episodes=8)
@@ -46,30 +43,68 @@ class Policy(nn.Module):
         >>> obs, info = simulacrum.make("cartpole", 3, backend="torch").reset(seed=0)
         >>> policy(obs, info).shape
         torch.Size([3])
+        >>> policy.distribution(obs, info).probs.shape, policy.value(obs, info).shape
+        (torch.Size([3, 2]), torch.Size([3]))
     """
 
     def __init__(
         self,
         task: Task,
+        network: NetworkChoice,
         hidden: int,
         seat_groups: Sequence[Sequence[int]],
         normalise_observations: bool,
         generator: torch.Generator,
-        greedy: bool = False,
+        gives_q_values: bool = False,
     ) -> None:
         super().__init__()
         self.task = task
+        self.network_name = network.name
+        self.has_own_network = network.own is not None
         self.seat_groups = [list(seats) for seats in seat_groups]
-        self.greedy = greedy
-        self.normalises_observations = normalise_observations and not task.image_shape
-        self.obs_normaliser = Normaliser(len(task.env_names), 0 if task.image_shape else task.obs_width)
-        self.actors = nn.ModuleList(
-            network_for(task, hidden, task.action_head.width, _ACTOR_OUTPUT_GAIN, generator) for _ in seat_groups
-        )
+        self.gives_q_values = gives_q_values
+        self.greedy = gives_q_values
+        self._takes_flat_features = network.takes_flat_features
+        self._normalises_observations = normalise_observations
+        normalised_width = sum(task.obs_widths[key] for key in normalised_keys(task, network.takes_flat_features))
+        self.obs_normaliser = Normaliser(len(task.env_names), normalised_width)
+
+        # Each list has an entry for each group of seats. An actor gives the values too, unless there are critics.
+        has_values = not gives_q_values
+        self.actors = nn.ModuleList(network.actor(self.encoder, hidden, has_values, generator) for _ in seat_groups)
+        self.critics = nn.ModuleList()
+        self.reward_normalisers = nn.ModuleList()
+        for _ in seat_groups if has_values else ():
+            self.reward_normalisers.append(Normaliser(len(task.env_names), 1, subtract_mean=False))
+            if network.has_separate_critic:
+                self.critics.append(network.critic(self.encoder, hidden, generator))
+        self.output_width = task.action_head.width + (task.num_values if has_values and not self.critics else 0)
         store_as(self, obs_normaliser="scaler")
+        self.eval()
+
         # For each `env_id` of the mixed batch that it plays in, that member's number in training.
         self._member_ids = list(range(len(task.members)))
+        self._states: list[State] = []  # A recurrent policy's, by group. It has none until it is called.
         self.seed(0)
+
+    @property
+    def encoder(self) -> Encoder:
+        return Encoder(self.task, self.obs_normaliser, self._takes_flat_features, self._normalises_observations)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.memory_of(0) is not None
+
+    def memory_of(self, group: int) -> Memory | None:
+        network = self.actors[group]
+        if not (isinstance(network, WithHeads) and network.is_recurrent):
+            return None
+        return Memory(network, self.task.reward_terms if self.task.turn_based else 0)
+
+    def agent_rows(self, group: int, n: int, device: torch.device) -> Tensor:
+        """The numbers of a group's rows among those of all agents in `n` instances."""
+        first_rows = torch.arange(n, device=device) * self.task.agents
+        return (first_rows[:, None] + torch.tensor(self.seat_groups[group], device=device)).flatten()
 
     def seed(self, seed: int) -> None:
         """Restarts its sampling from this seed."""
@@ -77,8 +112,47 @@ class Policy(nn.Module):
         self._rng_states: dict[int, Tensor] = {}  # By group, for as many rows as it has ever been given.
         self._inference: _Inference | None = None
 
+    @uncompiled
     def reset(self, mask: Tensor | None = None) -> None:
         """Starts new episodes in the rows of a bool[N] mask, or in all. A feed-forward policy has nothing to forget."""
+        if not self._states:
+            return
+        n, device = self._remembered_rows(), self._states[0][0].device
+        if mask is None or (isinstance(mask, Tensor) and mask.shape != (n,) and bool(mask.all())):
+            self._states = []  # The next batch may have another size.
+            self._inference = None
+            return
+        mask = inputs.row_mask(mask, n, device)
+        with torch.inference_mode(False), torch.no_grad():
+            for group, state in enumerate(self._states):
+                memory = self.memory_of(group)
+                assert memory is not None
+                starts = mask.repeat_interleave(len(self.seat_groups[group]))
+                copy_state(state, restarted(state, starts, memory.initial(len(starts))))
+
+    def distribution(self, obs: Observation, info: Mapping[str, Any] | None = None) -> Distribution:
+        """The distribution that `policy(obs, info)` would draw from, with gradients. It advances no memory.
+
+        Its batch shape is [N], or [N, agents] for a team. Its continuous actions are not yet clipped to the space.
+        DQN's puts all its weight on the best legal action.
+        """
+        task = self.task
+        head, _, seen = self._evaluate(obs, info, with_values=False)
+        legal_mask = seen["legal_mask"].view(*head.shape[:-1], -1) if task.masked else None
+        if self.gives_q_values:
+            best = _among_legal(head, legal_mask).argmax(-1, keepdim=True)
+            legal_mask = torch.zeros_like(head, dtype=torch.bool).scatter_(-1, best, True)
+        start, scales = task.action_start.to(head.device), task.action_scales.to(head.device)
+        return distribution_of(task, head, start, scales, legal_mask, seen.get("env_id"))
+
+    def value(self, obs: Observation, info: Mapping[str, Any] | None = None) -> Tensor:
+        """The estimated discounted return, in the game's own rewards, with gradients. It advances no memory.
+
+        It is [N], or [N, agents] for a team, with NaN for a seat that it was not trained for. In a turn-based game it
+        is the mover's. DQN's is the largest legal Q-value.
+        """
+        head, values, seen = self._evaluate(obs, info, with_values=True)
+        return _among_legal(head, seen.get("legal_mask")).amax(-1) if self.gives_q_values else values
 
     def for_env(self, env: Env) -> "Policy":
         """The policy that plays in `env`: itself, unless that mixes only some of its members, or in another order.
@@ -95,6 +169,7 @@ class Policy(nn.Module):
         matched = copy.copy(self)
         matched.task = seen_as
         matched._member_ids = member_ids
+        matched._states = []
         matched.seed(self._seed)
         return matched
 
@@ -106,169 +181,83 @@ class Policy(nn.Module):
 
     @uncompiled
     def forward(self, obs: Observation, info: Mapping[str, Any] | None = None) -> Tensor:
-        first = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
-        if not isinstance(first, Tensor):
-            raise TypeError(f"obs must be the batch's tensor, or its dict of them; got {type(first).__name__}")
-        statistics = self.obs_normaliser.inverse_std
-        if first.device != statistics.device:
-            raise ValueError(f"obs is on {first.device}, but the policy is on {statistics.device}")
-        # The address tells whether the policy has been moved since its calls were bound.
-        key = first.shape, first.dtype, first.device, self.greedy, statistics.data_ptr()
+        first = self._first_part(obs)
+        # The address tells whether the policy has been moved since its kernels were bound.
+        key = first.shape, first.dtype, first.device, self.greedy, self.obs_normaliser.inverse_std.data_ptr()
         with torch.inference_mode(False), torch.no_grad():
             if self._inference is None or self._inference.key != key:
+                self._check_batch(obs)
                 self._inference = _Inference(self, obs, len(first), first.device, key)
             return self._inference.act(obs, info or {})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_inference": None}
 
-    def encode_calls(
-        self, obs: Observation, features: Tensor, agent_rows: Tensor | None = None, env_ids: Tensor | None = None
-    ) -> list[Call]:
-        """The calls that normalise `obs` into an MLP's inputs, for all agents' rows or only for `agent_rows`."""
+    def _evaluate(
+        self, obs: Observation, info: Mapping[str, Any] | None, with_values: bool
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Every agent's head and value in plain torch, and the entries of `info` that go with them."""
         task = self.task
-        parts = task.flat_parts(obs)
-        calls: list[Call] = []
-        start = 0
-        for part, shared_by in zip(parts, task.shared_by, strict=True):
-            columns_left = task.num_features - start
-            normalise = training.normalise_observations.bind(
-                len(features),
-                obs=part,
-                agent_rows=agent_rows,
-                env_ids=env_ids,
-                mean=self.obs_normaliser.mean[:, start:],
-                inverse_std=self.obs_normaliser.inverse_std[:, start:],
-                features=features[:, start:],
-                width=part.shape[1],
-                shared_by=shared_by,
-                one_hot=range(columns_left - task.one_hot_width, columns_left),
-                clip=OBSERVATION_CLIP if self.normalises_observations else float("inf"),
-            )
-            calls.append(normalise)
-            start += part.shape[1]
-        if len(task.indicators):  # Only an observation of one part has them.
-            indicate = training.indicator_features.bind(
-                len(features),
-                obs=parts[-1],
-                agent_rows=agent_rows,
-                indicators=task.indicators.to(features.device),
-                features=features[:, start:],
-                count=len(task.indicators),
-                shared_by=task.shared_by[-1],
-            )
-            calls.append(indicate)
-        return calls
+        first = self._first_part(obs)
+        self._check_batch(obs)
+        n, device = len(first), first.device
+        seen = {name: _from_info(info or {}, name, shape) for name, (shape, _) in self._needed_info(n).items()}
+        if task.is_mixed:
+            seen["env_id"] = torch.tensor(self._member_ids, device=device)[seen["env_id"]]
+        env_ids = seen.get("env_id")
+        obs = map_tensors(obs, lambda part: part.contiguous())
 
-
-class Actor:
-    """Samples the actions of one group of seats into `actions`, which is [steps, n, ...], and keeps what PPO needs.
-
-    Its own tensors are [steps, rows, ...], with a row for each of the group's agents in each instance. If the group
-    lacks some seats, `agent_rows` has the numbers of those rows among all agents' rows.
-    """
-
-    def __init__(self, policy: Policy, group: int, actions: Tensor, seed: int, first_row: int = 0) -> None:
-        task = policy.task
-        seats = policy.seat_groups[group]
-        device = actions.device
-        steps, n = actions.shape[:2]
-        self.policy = policy
-        self.task = task
-        self.engine = engine_for(policy.actors[group])
-        self.action_start = task.action_start.to(device)
-        self.action_scales = task.action_scales.to(device)
-
-        first_agent_rows = torch.arange(n, device=device) * task.agents
-        agent_rows = (first_agent_rows[:, None] + torch.tensor(seats, device=device)).flatten()
-        has_every_seat = len(seats) == task.agents
-        self.agent_rows = None if has_every_seat else agent_rows
-        self.rows = len(agent_rows)
-        self.rng_states = seeded_rng_states(seed, POLICY_RNG, agent_rows + first_row * task.agents)
-
-        def zeros_over_time(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros((steps, self.rows, width), dtype=dtype, device=device)
-
-        self.all_actions = actions.view(steps, n * task.agents, -1)
-        self.own_actions = self.all_actions
-        self.own_legal_masks: Tensor | None = None
-        if not has_every_seat:
-            self.own_actions = zeros_over_time(self.all_actions.shape[2], actions.dtype)
-            if task.masked:
-                self.own_legal_masks = zeros_over_time(task.num_logits, torch.bool)
-
-        self.discrete_actions: Tensor | None = None
-        self.continuous_actions: Tensor | None = None
-        if task.action_head.continuous_dims:
-            self.continuous_actions = self.own_actions
-            if task.action_head.discrete_sizes:  # A mixed batch has both kinds.
-                self.discrete_actions = zeros_over_time(len(task.action_head.discrete_sizes), torch.int64)
-        else:
-            self.discrete_actions = self.own_actions
-
-        self.log_prob = torch.zeros((steps, self.rows), dtype=torch.float32, device=device)
-        self.features = self.log_prob.new_zeros((steps + 1, self.rows, task.num_features))
-        self.head = self.log_prob.new_empty((self.rows, task.action_head.width))
-        self.noise_salts = agent_rows.new_zeros((steps, 2))
-
-    def hold_noise(self, discrete: bool, continuous: bool) -> None:
-        """Sets, for each kind of action, whether the steps of one `noise_hold` period use the same noise."""
-        for salts, held in zip(self.noise_salts.T, (discrete, continuous), strict=True):
-            if held:
-                salts.zero_()
+        width = task.action_head.width
+        heads = torch.zeros((n * task.agents, width), dtype=torch.float32, device=device)
+        values = torch.full_like(heads[:, 0], math.nan)
+        for group, actor in enumerate(self.actors):
+            rows = self.agent_rows(group, n, device)
+            x = self.encoder.encode(obs, rows, env_ids)
+            memory = self.memory_of(group)
+            if memory is None:
+                outputs = actor(x)
             else:
-                salts.copy_(torch.arange(len(salts), device=salts.device))
+                outputs, _ = memory.step(x, own_copy(self._state_for(group, n, device)), seen.get("player"))
+            heads = heads.index_copy(0, rows, outputs[:, :width])
+            if with_values and not self.gives_q_values:
+                normalised = self.critics[group](x)[:, 0] if self.critics else outputs[:, width]
+                scale = self.reward_normalisers[group].get_buffer("inverse_std")[0 if env_ids is None else env_ids, 0]
+                values = values.index_copy(0, rows, normalised / scale)
+        batch = (n, task.agents) if task.agents > 1 else (n,)
+        return heads.view(*batch, width), values.view(batch), seen
 
-    def forward_calls(self, t: int, obs: Observation, env_ids: Tensor | None = None) -> list[Call]:
-        """The forward pass, from step t's observation to `head`."""
-        if self.task.image_shape:
-            return [self.engine.predictor(obs, None, self.head)]
-        encode = self.policy.encode_calls(obs, self.features[t], self.agent_rows, env_ids)
-        return [*encode, self.engine.predictor(self.features[t], None, self.head)]
+    def _state_for(self, group: int, n: int, device: torch.device) -> State:
+        """What a group remembers of a batch of `n`. A batch of another size than the last starts afresh."""
+        if self._states and self._remembered_rows() == n:
+            return tuple(part.to(device) for part in self._states[group])
+        memory = self.memory_of(group)
+        return memory.initial(n * len(self.seat_groups[group])) if memory else ()
 
-    def action_calls(
-        self, t: int, obs: Observation, info: Mapping[str, Tensor], greedy: bool = False, noise_hold: int = 1
-    ) -> list[Call]:
-        """The calls that write this group's part of step t's actions."""
+    def _remembered_rows(self) -> int:
+        return len(self._states[0][0]) // len(self.seat_groups[0])
+
+    def _needed_info(self, n: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         task = self.task
-        env_ids = info["env_id"] if task.is_mixed else None
-        calls = self.forward_calls(t, obs, env_ids)
-        legal_mask = None
+        needed: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         if task.masked:
-            legal_mask = info["legal_mask"].view(self.all_actions.shape[1], -1)
-            if self.own_legal_masks is not None and self.agent_rows is not None:
-                calls.append(partial(torch.index_select, legal_mask, 0, self.agent_rows, out=self.own_legal_masks[t]))
-                legal_mask = self.own_legal_masks[t]
-        is_last_step = t + 1 == len(self.log_prob)
-        sample = policy_kernels.sample_actions.bind(
-            self.rows,
-            head=self.head,
-            rng_states=self.rng_states,
-            legal_mask=legal_mask,
-            env_ids=env_ids,
-            action_start=self.action_start,
-            action_scales=self.action_scales,
-            discrete_actions=None if self.discrete_actions is None else self.discrete_actions[t],
-            continuous_actions=None if self.continuous_actions is None else self.continuous_actions[t],
-            log_prob=self.log_prob[t],
-            noise_salts=self.noise_salts[t] if noise_hold > 1 else None,
-            action_head=task.action_head,
-            greedy=greedy,
-            advance_rng=(t + 1) % noise_hold == 0 or is_last_step,
-        )
-        calls.append(sample)
-        if self.agent_rows is not None:
-            calls.append(partial(self.all_actions[t].index_copy_, 0, self.agent_rows, self.own_actions[t]))
-        return calls
+            needed["legal_mask"] = (n, task.agents * task.num_logits), torch.bool
+        if task.is_mixed:
+            needed["env_id"] = (n,), torch.int64
+        if task.turn_based and self.is_recurrent:
+            needed["player"] = (n,), torch.int64
+        return needed
 
+    def _first_part(self, obs: Observation) -> Tensor:
+        first = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
+        if not isinstance(first, Tensor):
+            raise TypeError(f"obs must be the batch's tensor, or its dict of them; got {type(first).__name__}")
+        device = self.obs_normaliser.inverse_std.device
+        if first.device != device:
+            raise ValueError(f"obs is on {first.device}, but the policy is on {device}")
+        return first
 
-class _Inference:
-    """A policy's calls, bound to fixed tensors for one batch size, so that acting is only a few copies and kernels."""
-
-    def __init__(self, policy: Policy, obs: Observation, n: int, device: torch.device, key: Hashable) -> None:
-        task = policy.task
-        self.key = key
-        self.task = task
+    def _check_batch(self, obs: Observation) -> None:
+        task = self.task
         parts = dict(obs) if isinstance(obs, Mapping) else {None: obs}
         sizes = {name: x.shape[1:].numel() for name, x in parts.items()}
         expected_sizes = {
@@ -279,39 +268,53 @@ class _Inference:
             shapes = ", ".join(str(list(x.shape)) for x in parts.values())
             raise ValueError(f"obs of shape {shapes} is not a batch of {task.name}'s observations")
 
-        self.obs = {
-            name: x.new_empty((n, *task.image_shape) if task.image_shape else x.shape) for name, x in parts.items()
-        }
-        self.info = {}
-        if task.masked:
-            self.info["legal_mask"] = torch.empty((n, task.agents * task.num_logits), dtype=torch.bool, device=device)
-        if task.is_mixed:
-            self.info["env_id"] = torch.empty(n, dtype=torch.int64, device=device)
+
+def _among_legal(q_values: Tensor, legal_mask: Tensor | None) -> Tensor:
+    return q_values if legal_mask is None else q_values.masked_fill(~legal_mask, -math.inf)
+
+
+def _from_info(info: Mapping[str, Any], name: str, shape: Sequence[int]) -> Tensor:
+    if name not in info or info[name].shape != shape:
+        raise ValueError(f"this policy needs info[{name!r}], of shape {list(shape)}: call policy(obs, info)")
+    return info[name]
+
+
+class _Inference:
+    """A policy's kernels, bound to fixed tensors for one batch size, so that acting is only a few copies and calls."""
+
+    def __init__(self, policy: Policy, obs: Observation, n: int, device: torch.device, key: Hashable) -> None:
+        task = policy.task
+        self.key = key
+        self.task = task
+        parts = dict(obs) if isinstance(obs, Mapping) else {None: obs}
+        self.obs = {name: x.new_empty(x.shape) for name, x in parts.items()}
+        needed = policy._needed_info(n)
+        self.info = {name: torch.zeros(shape, dtype=dtype, device=device) for name, (shape, dtype) in needed.items()}
         self.actions = task.actions.valid_actions(n, None).to(device).contiguous()[None].clone()
         self.action_bounds = task.action_bounds.to(device)
         self.member_ids = torch.tensor(policy._member_ids, dtype=torch.int64, device=device)
 
         actors = [Actor(policy, group, self.actions, policy._seed) for group in range(len(policy.seat_groups))]
         fixed_obs = self.obs.get(None, self.obs)
-        self.calls: list[Call] = [actor.engine.sync_weights for actor in actors]
+        calls = []
         for group, actor in enumerate(actors):
             actor.rng_states = policy._continued_rng_states(group, actor.rng_states)
-            self.calls += actor.action_calls(0, fixed_obs, self.info, policy.greedy)
+            copy_state(actor.state, policy._state_for(group, n, device))
+            forward = actor.bind_forward(fixed_obs, self.info)
+            calls += [actor.engine.sync_weights, forward, actor.bind_sampling(0, self.info, policy.greedy)]
+        self._choose_actions = in_turn(*calls)
+        policy._states = [actor.state for actor in actors] if policy.is_recurrent else []
 
     def act(self, obs: Observation, info: Mapping[str, Any]) -> Tensor:
         for name, fixed in self.obs.items():
             part = obs if name is None else obs[name]
             fixed.copy_(part.reshape(fixed.shape))
         for name, fixed in self.info.items():
-            if name not in info or info[name].shape != fixed.shape:
-                raise ValueError(
-                    f"this policy needs info[{name!r}], of shape {list(fixed.shape)}: call policy(obs, info)"
-                )
-            fixed.copy_(info[name])
+            fixed.copy_(_from_info(info, name, fixed.shape))
         bounds = self.action_bounds
         if self.task.is_mixed:
             env_ids = self.info["env_id"].clamp(0, len(self.member_ids) - 1)  # A GPU cannot check without waiting.
             bounds = bounds[:, env_ids]
             torch.index_select(self.member_ids, 0, env_ids, out=self.info["env_id"])
-        run(self.calls)
+        self._choose_actions()
         return self.actions[0].clamp(*bounds) if self.task.actions.continuous else self.actions[0].clone()

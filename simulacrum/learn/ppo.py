@@ -1,18 +1,10 @@
 """Proximal policy optimisation (Schulman et al. 2017), for one agent, a team, self-play or a mixed batch.
 
-`PPO.__init__` lists the calls of one round, and `PPO.advance` runs them:
-
-1. Collect a rollout of `horizon` steps.
-2. Compute advantages with GAE from normalised rewards, bootstrapping at truncations, and then their mean and standard
-   deviation for advantage normalisation.
-3. For each epoch and minibatch, compute the gradients of the clipped surrogate loss and of the value loss, clip their
-   norms, and take an Adam step with a linearly annealed learning rate.
-4. Update the running statistics for reward and observation normalisation.
-
-Steps 2 and 3 are spelled out in `actor_critic.py`.
+A round is `collect` and then `update`, and `ppo_loss` is the loss. They work on groups of seats that share their
+networks, of which a game for one agent has one. `actor_critic.py` binds each group's kernels to its tensors.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,25 +12,42 @@ import torch
 from torch import Tensor, nn
 
 from simulacrum.kernels.library import returns
+from simulacrum.kernels.library.policy import MAX_LOG_RATIO
 from simulacrum.learn import loop
 from simulacrum.learn.actor_critic import ActorCritic
-from simulacrum.learn.calls import Call, Replayed, run
-from simulacrum.learn.config import LEARNER, FilledPPOConfig, PPOConfig
+from simulacrum.learn.config import LEARNER, PPOConfig
+from simulacrum.learn.diagnostics import ppo_diagnostics
 from simulacrum.learn.distributed import ProcessGroup
+from simulacrum.learn.graphs import Graphed
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
+from simulacrum.learn.network_choice import Network, NetworkChoice
 from simulacrum.learn.optimizer import Adam
+from simulacrum.learn.own_loss import Loss, Minibatch, OwnLoss
 from simulacrum.learn.policy import Policy
+from simulacrum.learn.rollout import Rollout
 from simulacrum.learn.task import Task
+from simulacrum.learn.teams import ScriptedSeats, seat_groups_of, team_of
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.factory import EnvSource
 from simulacrum.runtime.mixed import MixedEnv
-from simulacrum.runtime.scoring import SHUFFLE_RNG, Lineup, Player, seeded_rng_states
+from simulacrum.runtime.scoring import SHUFFLE_RNG, Player, seeded_rng_states
 from simulacrum.support.archive import load_exactly
 from simulacrum.support.dynamo import uncompiled
 from simulacrum.support.tensors import map_tensors
 
-__all__ = ["PPO", "PPOConfig", "Progress", "Result", "advantages", "train"]
+__all__ = [
+    "PPO",
+    "Minibatch",
+    "PPOConfig",
+    "Progress",
+    "Result",
+    "advantages",
+    "collect",
+    "ppo_loss",
+    "train",
+    "update",
+]
 
 _KEYS_PER_SHUFFLE = 4  # The shuffle kernel uses this many consecutive keys.
 
@@ -51,12 +60,15 @@ def train(
     Args:
         env: Anything that `simulacrum.make` takes: a name, a class, a list of those, or a Gymnasium vector env.
         config: The settings. One left as None takes the game's own default, or else the general one.
-        report: Called with a `Progress` a few times a second.
+        report: Called with a `Progress` for each line of the log.
         **options: Settings, such as `seed`, which replace the config's; keywords for `make`, such as `device`; and
-            five that `train` takes itself:
+            those that `train` takes itself:
+            `network` is "mlp", "cnn", "gru", "lstm", or an `nn.Module` class of your own.
+            `loss` is a function to use in place of `ppo_loss`.
+            `tensorboard=True` also writes the log as TensorBoard events, in the run's folder.
             `run_dir` is a new folder for the checkpoint, the log and the curve. Without it nothing is written.
             `resume` is such a folder, or a checkpoint, to go on from.
-            `allow_changed` names what a resumed run may differ in: "rules", "before_round", or a function's keyword.
+            `allow_changed` names what a resumed run may differ in: "rules", or the keyword of a function or module.
             `distributed=True` shares the batch among torchrun's processes.
             `before_round(env, steps)` is called before each rollout, to tune the env or switch a mixed batch's rows.
 
@@ -71,6 +83,22 @@ def train(
         (64, 5.0)
     """
     return loop.train(PPO, env, config or PPOConfig(), report, **options)
+
+
+def collect(rollout: Rollout, groups: Sequence[ActorCritic], scripted: ScriptedSeats | None) -> None:
+    """Plays `horizon` steps of every row into the rollout."""
+    rollout.begin()
+    for group in groups:
+        group.begin_rollout()
+    for t in range(rollout.horizon):
+        if scripted:
+            scripted.act(t)
+        for group in groups:
+            group.act(t)
+        rollout.step(t)
+        for group in groups:
+            group.after_step(t)
+    rollout.finish()
 
 
 @uncompiled
@@ -124,56 +152,99 @@ def advantages(
     return out
 
 
-def team_of(task: Task, config: FilledPPOConfig) -> list[str]:
-    """Who holds each seat: `LEARNER`, or a scripted player."""
-    team = config.team.split(",")
-    if team == [LEARNER]:
-        return team * task.agents
-    if task.agents == 1:
-        raise ValueError(
-            f"team is for games whose action and reward lead with an agent axis, which {task.name}'s do not"
-        )
-    if len(team) != task.agents or LEARNER not in team:
-        raise ValueError(f"team must name {task.agents} players, at least one of them {LEARNER!r}; got {config.team!r}")
-    return team
+def ppo_loss(batch: Minibatch, config: PPOConfig) -> Tensor:
+    """The clipped surrogate loss, the value loss and the entropy bonus, as a mean over one minibatch.
+
+    Kernels compute the gradient of this loss, unless `train` is given a `loss`, which may build on this one.
+
+    Example:
+        >>> from simulacrum.learn.ppo import PPOConfig, ppo_loss, train
+        >>> def with_weight_decay(batch, config):
+        ...     size = sum(x.square().sum() for network in batch.networks for x in network.parameters())
+        ...     return ppo_loss(batch, config) + 1e-4 * size, {"size": size}
+        >>> config = PPOConfig(steps=64, num_envs=8, horizon=8, hidden=8, episodes=8)
+        >>> train("cartpole", config, loss=with_weight_decay, backend="torch", max_steps=5).steps
+        64
+    """
+    log_ratio = batch.distribution.log_prob(batch.actions) - batch.old_log_prob
+    ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+    clipped_ratio = ratio.clamp(1 - config.clip, 1 + config.clip)
+    policy_loss = -torch.minimum(ratio * batch.advantages, clipped_ratio * batch.advantages) * batch.on_policy
+    value_loss = 0.5 * (batch.values - batch.value_targets).square().sum(1) * batch.valid
+    entropy = batch.distribution.entropy()
+    return (policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy).mean()
 
 
-class PPO(Learner[FilledPPOConfig]):
-    def __init__(self, env: Env, config: FilledPPOConfig, process_group: ProcessGroup) -> None:
+def update(learner: "PPO") -> None:
+    """Computes the rollout's advantages, and then takes a gradient step for each minibatch of each epoch."""
+    config, groups, own_loss = learner.config, learner.groups, learner.own_loss
+    for group in groups:
+        group.compute_values()
+        group.compute_advantages()
+
+    for _ in range(config.epochs):
+        learner.shuffle()
+        if own_loss:
+            own_loss.begin_epoch()
+        for minibatches in learner.minibatches:
+            for group, minibatch in zip(groups, minibatches, strict=True):
+                minibatch.forward()
+                minibatch.stock_loss()  # It also writes the statistics for the log.
+                if own_loss:
+                    own_loss.backward(group, minibatch)
+                else:
+                    minibatch.backward()
+            learner.optimizer_step()
+            for group in groups:
+                group.sync_weights()
+
+    learner.update_statistics()  # Last, so that the update has seen the inputs that the rollout saw.
+
+
+class PPO(Learner[PPOConfig]):
+    def __init__(
+        self,
+        env: Env,
+        config: PPOConfig,
+        process_group: ProcessGroup,
+        network: Network = None,
+        loss: Loss | None = None,
+    ) -> None:
         super().__init__(env, config, process_group)
-        self._check_settings()
         device = env.device
-        self.policy = self.new_policy(self.task, config, self.generator).to(device)
+        self.policy = self.new_policy(self.task, config, self.generator, network).to(device)
+        self._check_settings()
         self.team = team_of(self.task, config)
-        self.shuffle_key = seeded_rng_states(config.seed, SHUFFLE_RNG, torch.zeros(1, dtype=torch.int64, device=device))
-        # One actor and one critic for each group of seats that share a policy.
-        self.groups = [ActorCritic(self, group, self.shuffle_key) for group in range(len(self.policy.seat_groups))]
-        networks: list[nn.Module] = []
-        self.sync_weights: list[Call] = []
-        for actor_network, group in zip(self.policy.actors, self.groups, strict=True):
-            networks += [actor_network, group.critic]
-            self.sync_weights += [group.actor.engine.sync_weights, group.critic_engine.sync_weights]
-        self.optimizer = Adam(networks, config.learning_rate, self._total_updates())
-        self.scripted_players = self._scripted_lineup()
+        has_scripted_seats = set(self.team) != {LEARNER}
+        self.scripted = (
+            ScriptedSeats(self.rollout, self.team, config.seed, self.rows.start) if has_scripted_seats else None
+        )
+        self.own_loss = None if loss is None else OwnLoss(loss, config)
+        self.runs_users_code = loss is not None or self.policy.has_own_network
 
-        collect = self.rollout.collect_calls(self._action_calls)
-        update_normalisers = self._normaliser_calls()
-        self.warm_up = [*collect, *update_normalisers]
-        capturable = env.backend == "triton" and self.scripted_players is None and not self.task.is_mixed
-        self.collect = Replayed(collect, device, capturable=capturable)
-        # The normalisers are updated last, so that the update sees the inputs that the rollout saw.
-        self.update = Replayed([*self._update_calls(), *update_normalisers], device)
+        self.shuffle_key = seeded_rng_states(config.seed, SHUFFLE_RNG, torch.zeros(1, dtype=torch.int64, device=device))
+        self.groups = [ActorCritic(self, group, self.shuffle_key) for group in range(len(self.policy.seat_groups))]
+        self._bind_updates()
+        first_obs = map_tensors(self.rollout.seen["obs"], lambda x: x[:-1])
+        self._update_obs_normaliser = self.policy.encoder.bind_normaliser_update(
+            first_obs, self.groups[0].env_ids, config.horizon, self.shuffle_key, process_group
+        )
+
+        capturable = env.backend == "triton" and self.scripted is None and not self.task.is_mixed
+        self.collect = Graphed(partial(collect, self.rollout, self.groups, self.scripted), device, capturable)
+        self.update = Graphed(partial(update, self), device)
 
     @classmethod
-    def new_policy(cls, task: Task, config: FilledPPOConfig, generator: torch.Generator) -> Policy:
-        seats = [seat for seat, name in enumerate(team_of(task, config)) if name == LEARNER]
-        seat_groups = [seats] if config.shared_policy else [[seat] for seat in seats]
-        return Policy(task, config.hidden, seat_groups, config.scale_observations, generator)
+    def new_policy(cls, task: Task, config: PPOConfig, generator: torch.Generator, network: Network = None) -> Policy:
+        choice = NetworkChoice.of(network, task)
+        return Policy(task, choice, config.hidden, seat_groups_of(task, config), config.scale_observations, generator)
 
     def start(self) -> None:
         """A first rollout only initialises the normalisers, and is not counted in `steps`."""
         self.rollout.start(*self.env.reset(seed=self.config.seed))
-        run(self.warm_up)
+        with self.seeding_users_code(round_number=-1):
+            self.collect.function()
+        self.update_statistics()
         if self.task.turn_based:
             self.env.interface.check_players(self.rollout.seen["player"])
 
@@ -181,16 +252,27 @@ class PPO(Learner[FilledPPOConfig]):
         if self.config.switch_every:
             self._switch_envs_if_due()
         if self.config.noise_hold > 1:
-            # Held noise biases the gradient, so it is only for the start. In a mixed batch it kept pendulum from
-            # learning, so there it is only for discrete actions.
-            in_first_quarter = 4 * self.steps < self.planned_steps
-            for group in self.groups:
-                group.actor.hold_noise(
-                    discrete=in_first_quarter, continuous=in_first_quarter and not self.task.is_mixed
-                )
-        self.collect()
-        self.update()
+            self._schedule_noise_hold()
+        with self.seeding_users_code(self.steps // self.steps_per_round):
+            self.collect()
+            self.update()
         self.steps += self.steps_per_round
+
+    def shuffle(self) -> None:
+        self.shuffle_key += _KEYS_PER_SHUFFLE
+        for shuffle in self._shuffles:
+            shuffle()
+
+    def update_statistics(self) -> None:
+        """Those of reward and observation normalisation. Any that a network keeps are averaged over the ranks."""
+        for group in self.groups:
+            group.update_reward_normaliser()
+        self._update_obs_normaliser()
+        self._average_buffers()
+
+    def diagnostics(self) -> dict[str, float]:
+        figures = ppo_diagnostics(self.groups, self.own_loss.totals if self.own_loss else {}, self.process_group)
+        return figures | {"learning_rate": self.optimizer.learning_rate(self.config.epochs * self.config.minibatches)}
 
     def players(self) -> list[Player]:
         return [self.policy if name == LEARNER else name for name in self.team]
@@ -200,22 +282,51 @@ class PPO(Learner[FilledPPOConfig]):
         return {**nn.ModuleDict(modules).state_dict(), "key": self.shuffle_key}
 
     def row_state(self) -> dict[str, Tensor]:
-        tensors = {"scripted": self.scripted_players.rng_states} if self.scripted_players else {}
+        tensors = {"scripted": self.scripted.rng_states} if self.scripted else {}
         for number, group in enumerate(self.groups):
             tensors[f"{number}.streams"] = group.actor.rng_states
             tensors[f"{number}.discounted"] = group.running_return
+            if self.policy.is_recurrent:
+                tensors[f"{number}.starts"] = group.starts[-1]
+                tensors |= {f"{number}.state.{at}": part for at, part in enumerate(group.actor.state)}
         return {name: x.view(self.env.num_envs, -1) for name, x in tensors.items()}
 
     def load_shared_state(self, state: Mapping[str, Tensor]) -> None:
         load_exactly(self.shared_state(), state)
         self.optimizer.set_annealing(self.config.learning_rate, self._total_updates())
-        run(self.sync_weights)
+        for group in self.groups:
+            group.sync_weights()
+
+    def forget_episodes(self) -> None:
+        for group in self.groups:
+            group.starts[-1] = True
+
+    def _bind_updates(self) -> None:
+        config = self.config
+        networks = [network for group in self.groups for network in group.networks]
+        self.optimizer = Adam(networks, config.learning_rate, self._total_updates())
+        gradients = iter(self.optimizer.gradients)
+        bound = [group.bind_minibatches([next(gradients) for _ in group.networks]) for group in self.groups]
+        self._shuffles = [shuffle for shuffle, _ in bound]
+        # For each gradient step of an epoch, every group's minibatch.
+        self.minibatches = list(zip(*(minibatches for _, minibatches in bound), strict=True))
+        samples = [
+            self.steps_per_round * len(seats) / config.minibatches
+            for seats, group in zip(self.policy.seat_groups, self.groups, strict=True)
+            for _ in group.networks
+        ]
+        self.optimizer_step = self.optimizer.bind_step(samples, config.max_grad_norm, self.process_group)
+        self._average_buffers = self.process_group.bind_average(list(self.policy.actors.buffers()))
 
     def _check_settings(self) -> None:
-        config = self.config
-        task = self.task
-        if config.minibatches > config.horizon * (config.num_envs // self.process_group.size):
+        config, task = self.config, self.task
+        rows = config.num_envs // self.process_group.size
+        if config.minibatches > config.horizon * rows:
             raise ValueError(f"minibatches is {config.minibatches}, more than a rollout's num_envs * horizon samples")
+        if self.policy.is_recurrent and config.minibatches > rows * len(self.policy.seat_groups[0]):
+            raise ValueError(
+                f"minibatches is {config.minibatches}, more than the {rows} rows, which a recurrent network takes whole"
+            )
         if config.switch_every and not (task.is_mixed and self.env.savable):
             raise ValueError("switch_every is for a mixed batch of our own envs")
         if config.random_moves and not (task.turn_based and len(task.action_head.discrete_sizes) == 1):
@@ -224,13 +335,11 @@ class PPO(Learner[FilledPPOConfig]):
     def _total_updates(self) -> int:
         return self.rounds * self.config.epochs * self.config.minibatches
 
-    def _scripted_lineup(self) -> Lineup | None:
-        """Scripted players choose for every seat, and the learners then overwrite their own."""
-        scripted = [name for name in self.team if name != LEARNER]
-        if not scripted:
-            return None
-        by_seat = [scripted[0] if name == LEARNER else name for name in self.team]
-        return Lineup(self.env, by_seat, self.config.seed, self.rows.start)
+    def _schedule_noise_hold(self) -> None:
+        """Held noise biases the gradient, so it is only for the start."""
+        is_early = 4 * self.steps < self.planned_steps
+        for group in self.groups:  # In a mixed batch it kept pendulum from learning.
+            group.actor.hold_noise(discrete=is_early, continuous=is_early and not self.task.is_mixed)
 
     def _switch_envs_if_due(self) -> None:
         """Moves every row of a mixed batch to the next env, if the last round passed a multiple of `switch_every`."""
@@ -239,58 +348,3 @@ class PPO(Learner[FilledPPOConfig]):
         if self.steps // every > steps_before // every:
             assert isinstance(self.env, MixedEnv)
             self.env.switch((self.rollout.seen["env_id"][-1] + 1) % len(self.env.adapters))
-
-    def _action_calls(self, t: int) -> list[Call]:
-        seen = self.rollout.seen_at(t)
-        actions = self.rollout.actions[t]
-        lineup = self.scripted_players
-        calls: list[Call] = []
-        if lineup:
-            calls.append(lambda: actions.copy_(lineup(seen["obs"], seen)))
-        for group in self.groups:
-            calls += group.action_calls(t, seen)
-        return calls
-
-    def _update_calls(self) -> list[Call]:
-        """Advantages, and then every epoch of minibatch updates."""
-        config = self.config
-        calls: list[Call] = []
-        for group in self.groups:
-            calls += group.advantage_calls()
-
-        # The optimiser has each group's actor, and then its critic.
-        actor_gradients = self.optimizer.gradients[0::2]
-        critic_gradients = self.optimizer.gradients[1::2]
-        samples: list[float] = []
-        for seats in self.policy.seat_groups:
-            minibatch_size = self.steps_per_round * len(seats) / config.minibatches
-            samples += [minibatch_size, minibatch_size]
-        optimizer_step = self.optimizer.step_calls(samples, config.max_grad_norm, self.process_group)
-
-        epoch: list[Call] = [partial(self.shuffle_key.add_, _KEYS_PER_SHUFFLE)]
-        epoch += [group.shuffle for group in self.groups]
-        for minibatch in range(config.minibatches):
-            for number, group in enumerate(self.groups):
-                epoch += group.policy_gradient_calls(minibatch, actor_gradients[number])
-                epoch += group.value_gradient_calls(minibatch, critic_gradients[number])
-            epoch += optimizer_step
-            epoch += self.sync_weights
-        return calls + epoch * config.epochs
-
-    def _normaliser_calls(self) -> list[Call]:
-        """Updates the running statistics for reward and observation normalisation from the latest rollout."""
-        calls: list[Call] = []
-        if self.config.scale_rewards:
-            for group in self.groups:
-                calls += group.reward_normaliser_calls()
-        if self.policy.normalises_observations:
-            obs = map_tensors(self.rollout.seen["obs"], lambda x: x[:-1])
-            calls += self.policy.obs_normaliser.update_calls(
-                self.task.flat_parts(obs),
-                env_ids=self.groups[0].env_ids,
-                steps=self.config.horizon,
-                shuffle_key=self.shuffle_key,
-                process_group=self.process_group,
-                shared_by=self.task.shared_by,
-            )
-        return calls

@@ -1,18 +1,18 @@
 """The rollout buffer: [T, N, ...] tensors that the env writes straight into."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from simulacrum.contract.outputs import Observation
-from simulacrum.learn.calls import Call
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import EpisodeStats
 from simulacrum.support.tensors import leaves, map_tensors
 
 _USED_INFO = ("final_obs", "final_player", "final_env_id", "valid")
+_MAX_LOGGED_EXTRA_SIZE = 64  # A larger extra, such as a critic's view of the state, is not a figure to log.
 
 
 class Rollout:
@@ -32,13 +32,28 @@ class Rollout:
 
         seen = {"obs": example.obs, **{name: example.info[name] for name in interface.situation}}
         results = {"reward": example.reward, "terminated": example.terminated, "truncated": example.truncated}
-        results |= {name: example.info[name] for name in ("final_obs", *interface.extras) if name in _USED_INFO}
+        self.logged_extras = [
+            name
+            for name in interface.extras
+            if name not in _USED_INFO and example.info[name][0].numel() <= _MAX_LOGGED_EXTRA_SIZE
+        ]
+        kept = [name for name in ("final_obs", *interface.extras) if name in (*_USED_INFO, *self.logged_extras)]
+        results |= {name: example.info[name] for name in kept}
         self.seen: dict[str, Any] = map_tensors(seen, partial(_zeros_over_time, horizon + 1))
         self.results: dict[str, Any] = map_tensors(results, partial(_zeros_over_time, horizon))
         self.actions = _zeros_over_time(horizon, interface.actions.valid_actions(env.num_envs, None).to(env.device))
         self.reward: Tensor = self.results["reward"]
         self.terminated: Tensor = self.results["terminated"]
         self.truncated: Tensor = self.results["truncated"]
+        self.valid: Tensor | None = self.results["valid"] if interface.has_idle_steps else None
+        # For each row, since the last line of the log: the sum of each extra's finite values, and their number.
+        self.extra_totals = self.stats.running.new_zeros((env.num_envs, 2 * len(self.logged_extras)))
+
+        self._first_and_last = [(x[0], x[-1]) for x in leaves(self.seen).values()]
+        self._steps = [
+            (self.actions[t], env.buffers(**self.seen_at(t + 1), **self.results_at(t))) for t in range(horizon)
+        ]
+        self._record_episodes = self.stats.updater(self.reward, self.terminated, self.truncated, self.results)
 
     def seen_at(self, t: int) -> dict[str, Any]:
         return map_tensors(self.seen, lambda x: x[t])
@@ -52,20 +67,32 @@ class Rollout:
         for target, given in zip(targets, leaves({"obs": obs, **info}).values(), strict=True):
             target.copy_(given)
 
-    def collect_calls(
-        self, action_calls: Callable[[int], list[Call]], after_step_calls: Callable[[int], list[Call]] | None = None
-    ) -> list[Call]:
-        """The calls of one rollout. `action_calls(t)` must write `actions[t]`."""
-        # A rollout starts from the last observation of the one before.
-        calls: list[Call] = [partial(x[0].copy_, x[-1]) for x in leaves(self.seen).values()]
-        for t in range(self.horizon):
-            out = self.env.buffers(**self.seen_at(t + 1), **self.results_at(t))
-            calls += action_calls(t)
-            calls.append(partial(self.env.step, self.actions[t], out))
-            if after_step_calls:
-                calls += after_step_calls(t)
-        calls.append(self.stats.updater(self.reward, self.terminated, self.truncated, self.results))
-        return calls
+    def begin(self) -> None:
+        """A rollout starts from the last observation of the one before."""
+        for first, last in self._first_and_last:
+            first.copy_(last)
+
+    def step(self, t: int) -> None:
+        """Plays `actions[t]`."""
+        self.env.step(*self._steps[t])
+
+    def finish(self) -> None:
+        self._record_episodes()
+        for at, name in enumerate(self.logged_extras):
+            values = self.results[name].view(self.horizon, self.env.num_envs, -1).double()
+            counted = values.isfinite() if self.valid is None else values.isfinite() & self.valid[..., None]
+            self.extra_totals[:, 2 * at] += values.where(counted, 0).sum((0, 2))
+            self.extra_totals[:, 2 * at + 1] += counted.sum((0, 2))
+
+    def starts_episode(self, t: int) -> Tensor:
+        """bool[N]: whether the observation after step t opens an episode."""
+        return self.terminated[t] | self.truncated[t] if self.valid is None else ~self.valid[t]
+
+    def take_extra_totals(self) -> Tensor:
+        """The sum and the count of each logged extra since the last call, over all rows."""
+        totals = self.extra_totals.sum(0)
+        self.extra_totals.zero_()
+        return totals
 
 
 def _zeros_over_time(steps: int, like: Tensor) -> Tensor:

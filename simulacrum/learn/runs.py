@@ -1,15 +1,19 @@
-"""A run's folder: its checkpoint, its log, and a picture of its learning curve."""
+"""A run's folder: its settings, its checkpoint, its log, and a picture of that."""
 
 import csv
 import enum
 import io
+import json
 import math
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from simulacrum.learn.checkpoints import FILE_NAME, Checkpoint, file_of
+from simulacrum.learn.curves import draw_curves
+from simulacrum.learn.tensorboard import EventWriter
 from simulacrum.support.files import exclusive, write_atomically
 
 
@@ -23,8 +27,8 @@ NEW_FOLDER = NewFolder.NEW_FOLDER
 RunDir = str | Path | NewFolder | None
 LOG = "log.csv"
 CURVE = "curve.png"
+CONFIG = "config.json"
 _COLUMNS = ("steps", "seconds", "steps_per_second", "episodes", "mean_return", "mean_length")
-_MAX_CURVE_POINTS = 250
 
 
 class Progress(NamedTuple):
@@ -38,6 +42,14 @@ class Progress(NamedTuple):
     episodes: int
     seconds: float
     by_env: dict[str, float]  # The mean return of each env in a mixed batch.
+    diagnostics: dict[
+        str, float
+    ]  # The learner's figures, such as "entropy", and "info/NAME" for each of the env's extras.
+
+    def as_dict(self) -> dict[str, float]:
+        """Every column of this line of `log.csv`, by name."""
+        by_env = {f"mean_return {name}": value for name, value in self.by_env.items()}
+        return {name: getattr(self, name) for name in _COLUMNS} | by_env | self.diagnostics
 
 
 class RunFolder:
@@ -50,6 +62,9 @@ class RunFolder:
             leftover.unlink()
         self.rows = _read_log(path / LOG, steps)
         self._file: BinaryIO | None = None
+        self._columns: list[str] = []
+        self._steps = steps
+        self._events: EventWriter | None = None
 
     @classmethod
     def open(cls, run_dir: RunDir, resume: str | Path | None, name: str, steps: int) -> "RunFolder | None":
@@ -85,24 +100,36 @@ class RunFolder:
     def save(self, checkpoint: Checkpoint) -> None:
         checkpoint.write(self.path / FILE_NAME)
 
+    def write_config(self, config: Mapping[str, object]) -> None:
+        write_atomically(self.path / CONFIG, (json.dumps(config, indent=2) + "\n").encode())
+
+    def add_tensorboard(self) -> None:
+        self._events = EventWriter(self.path, self._steps)
+
     def log(self, progress: Progress) -> None:
-        by_env = {f"mean_return {name}": value for name, value in progress.by_env.items()}
-        self.rows.append({name: getattr(progress, name) for name in _COLUMNS} | by_env)
-        if self._file is None:
-            header = list(self.rows[-1])
-            write_atomically(self.path / LOG, _as_csv([header, *self._cells(self.rows[:-1])]))
+        """Earlier lines have empty cells in any column that they lacked."""
+        row = progress.as_dict()
+        if self._file is None or not row.keys() <= set(self._columns):
+            self._columns = list(dict.fromkeys(name for each in (*self.rows, row) for name in each))
+            if self._file:
+                self._file.close()
+            write_atomically(self.path / LOG, _as_csv([self._columns, *self._cells(self.rows)]))
             self._file = (self.path / LOG).open("ab", buffering=0)
-        self._file.write(_as_csv(self._cells(self.rows[-1:])))
+        self.rows.append(row)
+        self._file.write(_as_csv(self._cells([row])))
+        if self._events:
+            self._events.write(row)
 
     def close(self) -> None:
+        if self._events:
+            self._events.close()
         if self._file:
             self._file.close()
-            write_atomically(self.path / CURVE, _draw_curve(self.rows, self.name))
+            write_atomically(self.path / CURVE, draw_curves(self.rows, self.name))
         self._lock.close()
 
     def _cells(self, rows: list[dict[str, float]]) -> list[list[str]]:
-        columns = list(self.rows[-1])
-        return [[_cell(row.get(name, math.nan)) for name in columns] for row in rows]
+        return [[_cell(row.get(name, math.nan)) for name in self._columns] for row in rows]
 
 
 def _cell(value: float) -> str:
@@ -144,28 +171,3 @@ def _read_log(path: Path, steps: int) -> list[dict[str, float]]:
             f"{path} is no longer comma-separated numbers under the run's own header; move it away to go on"
         ) from error
     return [row for row in rows if row["steps"] <= steps]
-
-
-def _draw_curve(rows: list[dict[str, float]], title: str) -> bytes:
-    import numpy as np
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    names = [name for name in rows[-1] if name.startswith("mean_return ")] or ["mean_return"]
-    across = min(2, len(names))
-    down = -(-len(names) // across)
-    figure = Figure(figsize=(3.5 + 3.5 * across, 1.5 + 2.5 * down), layout="constrained")
-    for at, name in enumerate(names):
-        points = [(row["steps"], row[name]) for row in rows if math.isfinite(row.get(name, math.nan))]
-        # A long log is smoothed, by averaging neighbouring points.
-        groups = np.array_split(np.array(points), min(_MAX_CURVE_POINTS, len(points))) if points else []
-        steps, returns = np.reshape([group.mean(0) for group in groups], (-1, 2)).T
-        axes = figure.add_subplot(down, across, at + 1)
-        axes.plot(steps, returns, marker="." if len(points) < 20 else "")
-        axes.set_title(name.partition(" ")[2] or title, parse_math=False)
-        axes.set(xlabel="env steps", ylabel="mean return", xlim=(0, None))
-        axes.xaxis.set_major_formatter(EngFormatter())
-        axes.grid(alpha=0.3)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    return picture.getvalue()

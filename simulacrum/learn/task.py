@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from gymnasium import Space, spaces
@@ -12,12 +13,27 @@ from simulacrum.contract.actions import ActionSpec
 from simulacrum.contract.interface import Interface
 from simulacrum.contract.outputs import Observation
 from simulacrum.kernels.library.policy import ActionHead
-from simulacrum.learn.networks import is_image
 from simulacrum.learn.seats import agents_of
 from simulacrum.runtime.mixed.adapters import Adapter
 
 MAX_HEAD_WIDTH = 2**16
+MIN_IMAGE_SIDE = 36
 _MAX_CATEGORIES = 1000
+
+
+class ObservationPart(NamedTuple):
+    """One tensor of one agent's observation."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    categories: range | None  # The values of a small `Discrete` space.
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it is uint8 with two long sides, and with or without channels before or after them."""
+        if self.dtype != torch.uint8 or len(self.shape) not in (2, 3):
+            return False
+        return any(min(sides) >= MIN_IMAGE_SIDE for sides in (self.shape[:2], self.shape[-2:]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +45,7 @@ class Task:
     masked: bool
     obs_widths: Mapping[str | None, int]  # The width of each part of one agent's observation.
     shared_by: tuple[int, ...]  # For each part, how many agents see one row of it: all, if it has no agent axis.
-    image_shape: tuple[int, ...] | None  # None unless the observation is an image.
+    obs_parts: Mapping[str | None, ObservationPart]
     actions: ActionSpec
     action_head: ActionHead
     action_start: Tensor  # The lowest value of each discrete action.
@@ -52,13 +68,12 @@ class Task:
         agents = agents_of(interface)
 
         shared_by = {}
+        obs_parts = {}
         for key, part in interface.observation.items():
             has_agent_axis = agents > 1 and part.shape[:1] == (agents,)
             shared_by[key] = 1 if has_agent_axis else agents
-        plain_obs = interface.observation.get(None)
-        image_shape = None
-        if plain_obs and agents == 1 and is_image(plain_obs.shape, plain_obs.dtype):
-            image_shape = plain_obs.shape
+            shape = part.shape[1:] if has_agent_axis else part.shape
+            obs_parts[key] = ObservationPart(shape, part.dtype, _categories(interface.observation_space, key))
 
         low = spec.low.reshape(agents, -1)[0]
         high = spec.high.reshape(agents, -1)[0]
@@ -86,7 +101,7 @@ class Task:
             masked=interface.masked,
             obs_widths={key: part.size * shared_by[key] // agents for key, part in interface.observation.items()},
             shared_by=tuple(shared_by.values()),
-            image_shape=image_shape,
+            obs_parts=obs_parts,
             actions=spec,
             action_head=action_head,
             action_start=action_start,
@@ -130,7 +145,7 @@ class Task:
     @property
     def num_features(self) -> int:
         """An MLP's inputs: the observation, then the indicators, and last the one-hot columns."""
-        return 0 if self.image_shape else self.obs_width + len(self.indicators) + self.one_hot_width
+        return self.obs_width + len(self.indicators) + self.one_hot_width
 
     @property
     def one_hot_width(self) -> int:
@@ -169,11 +184,18 @@ def _describe_spaces(
     return f"observations of shape {', '.join(parts)} and {actions}"
 
 
+def _categories(space: Space, key: str | None) -> range | None:
+    part = space.get(key) if key is not None and isinstance(space, spaces.Dict) else space
+    if isinstance(part, spaces.Discrete) and int(part.n) <= _MAX_CATEGORIES:
+        return range(int(part.start), int(part.start + part.n))
+    return None
+
+
 def _indicators(space: Space, agents: int, max_range: int) -> Tensor:
     """Every value of a small `Discrete` space, and the values between the bounds of a `Box`'s small integer ranges."""
     pairs = []
-    if isinstance(space, spaces.Discrete) and int(space.n) <= _MAX_CATEGORIES:
-        pairs = [(0, int(space.start) + value) for value in range(int(space.n))]
+    if categories := _categories(space, None):
+        pairs = [(0, value) for value in categories]
     elif isinstance(space, spaces.Box) and max_range:
         lows = space.low.reshape(agents, -1)[0].tolist()
         highs = space.high.reshape(agents, -1)[0].tolist()

@@ -70,7 +70,7 @@ class EpisodeStats:
             self._info_keys["valid"] = "valid"  # False for a step that only reset its row.
         with torch.inference_mode(False):
             self.running, self._last = torch.zeros((2, reward.size + 1, n), dtype=torch.float64, device=env.device)
-            self._totals = self.running.new_zeros((len(self.names) or 1, reward.size + 2, n))
+            self.totals = self.running.new_zeros((len(self.names) or 1, reward.size + 2, n))
 
     @property
     def last_return(self) -> Tensor:
@@ -114,10 +114,10 @@ class EpisodeStats:
             truncated=truncated,
             running=self.running,
             last=self._last,
-            totals=self._totals,
+            totals=self.totals,
             steps=steps,
             reward_terms=self._reward_terms,
-            num_env_ids=len(self._totals),
+            num_env_ids=len(self.totals),
             **from_info,
         )
 
@@ -130,8 +130,8 @@ class EpisodeStats:
 
         They are float64 [envs, seats + 2, N]: each seat's summed return, then the steps, then the episodes.
         """
-        totals = self._totals.clone()
-        self._totals.zero_()
+        totals = self.totals.clone()
+        self.totals.zero_()
         return totals
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -145,7 +145,7 @@ class EpisodeStats:
         load_exactly(self._tensors(), state, "the saved statistics")
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {"running": self.running, "last": self._last, "totals": self._totals}
+        return {"running": self.running, "last": self._last, "totals": self.totals}
 
     def restart(self, mask: Tensor | None = None) -> None:
         """Forgets the unfinished episodes of all rows, or of those in a bool[N] mask. Call it when you reset."""

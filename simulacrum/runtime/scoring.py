@@ -16,6 +16,7 @@ from simulacrum.contract.outputs import Observation, Step
 from simulacrum.kernels.library import policy
 from simulacrum.runtime.env import Env
 from simulacrum.support.arguments import whole_number
+from simulacrum.support.generators import torch_generators_seeded
 
 # A scripted player's name, a trained policy, or any call from (obs, info) to the whole batch's actions.
 Player = str | Callable[[Observation, dict[str, Any]], Tensor]
@@ -128,18 +129,8 @@ class Lineup:
         """Seeds each player that has a `seed` method, and for the others, torch's generators until the block ends."""
         for number, seed_player in enumerate(_methods(self.players, "seed", arguments=1)):
             seed_player(seed + number)
-        generators = [torch.default_generator]
-        if self.env.device.type == "cuda":
-            index = self.env.device.index
-            generators += torch.cuda.default_generators[index : index + 1]
-        states = [generator.get_state() for generator in generators]
-        for generator in generators:
-            generator.manual_seed(seed % 2**64)
-        try:
+        with torch_generators_seeded(seed, self.env.device):
             yield
-        finally:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
 
     def reset_all(self) -> None:
         """Tells the players that every row starts an episode."""

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -20,17 +20,33 @@ def capture(calls: Sequence[Callable[[], object]], device: torch.device) -> list
 
     A graph holds only addresses: the caller must keep the calls' tensors alive.
     """
+    graphs = []
+    with recording(device) as next_graph:
+        for call in calls:
+            graphs.append(next_graph())
+            call()
+    return graphs
+
+
+@contextmanager
+def recording(device: torch.device) -> Iterator[Callable[[], torch.cuda.CUDAGraph]]:
+    """Gives a call that ends any graph being recorded, and starts another that shares its memory."""
     graphs: list[torch.cuda.CUDAGraph] = []
-    with torch.cuda.device(device), _collector_paused():
+    with torch.cuda.device(device), _collector_paused(), ExitStack() as current:
         # Torch's own capture stream is on the first device that it was used for, and records nothing on another.
         stream = torch.cuda.Stream(device)
-        for call in calls:
+
+        def next_graph() -> torch.cuda.CUDAGraph:
+            current.close()
             pool = graphs[0].pool() if graphs else None
             graphs.append(torch.cuda.CUDAGraph())
             # NCCL's watchdog polls from another thread, which a global capture would take for an error.
-            with torch.cuda.graph(graphs[-1], pool=pool, stream=stream, capture_error_mode="thread_local"):
-                call()
-    return graphs
+            current.enter_context(
+                torch.cuda.graph(graphs[-1], pool=pool, stream=stream, capture_error_mode="thread_local")
+            )
+            return graphs[-1]
+
+        yield next_graph
 
 
 @contextmanager

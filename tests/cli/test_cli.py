@@ -123,6 +123,7 @@ def test_watch(in_tmp):
     )
     assert sorted(path.name for path in (in_tmp / trained["run_dir"]).iterdir()) == [
         "checkpoint.safetensors",
+        "config.json",
         "curve.png",
         "log.csv",
     ]

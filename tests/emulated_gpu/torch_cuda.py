@@ -59,8 +59,8 @@ def _set_device(device: torch.device | int) -> None:
     machine.current_device = machine.index_of(device)
 
 
-def _set_sync_debug_mode(mode: str) -> None:
-    machine.waiting_is_an_error = mode == "error"
+def _set_sync_debug_mode(mode: str | int) -> None:
+    machine.waiting_is_an_error = mode in ("error", 2)
 
 
 def _synchronize(device: torch.device | None = None) -> None:
@@ -84,6 +84,7 @@ _TORCH_CUDA = {
     "is_current_stream_capturing": machine.is_capturing,
     "synchronize": _synchronize,
     "set_sync_debug_mode": _set_sync_debug_mode,
+    "get_sync_debug_mode": lambda: 2 if machine.waiting_is_an_error else 0,
     "get_device_name": lambda device=None: f"emulated sm_{_capability(device)}",
     "get_device_capability": lambda device=None: divmod(_capability(device), 10),
     "get_device_properties": lambda device=None: SimpleNamespace(total_memory=_MEMORY_BYTES),

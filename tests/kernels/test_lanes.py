@@ -9,9 +9,9 @@ from torch.distributions import Categorical, Normal
 from simulacrum.kernels import cpu
 from simulacrum.kernels.library import policy, returns, training
 from simulacrum.learn import ppo
-from simulacrum.learn.calls import run
 from simulacrum.learn.distributed import ProcessGroup
-from simulacrum.learn.engines import Autograd, Native
+from simulacrum.learn.engines import Autograd
+from simulacrum.learn.native import NativeMLP
 from simulacrum.learn.networks import MLP
 from simulacrum.learn.normalisation import Normaliser
 from simulacrum.learn.optimizer import Adam
@@ -188,7 +188,7 @@ def test_shuffle_is_a_permutation(steps, rows, lanes_on):
 def test_adam_equals_torch(lanes_on):
     ours, theirs = (MLP((3, 5, 2), 1.0, torch.Generator().manual_seed(0)).to(lanes_on) for _ in range(2))
     adam, stock = Adam([ours], 0.1, 5), torch.optim.Adam(theirs.parameters(), 0.1, eps=1e-5)
-    step = adam.step_calls([4], 0.5, ProcessGroup(lanes_on))
+    step = adam.bind_step([4], 0.5, ProcessGroup(lanes_on))
     for update, size in enumerate((3, 0.01, 1)):
         adam.gradient.copy_(size * torch.randn(len(adam.gradient)))
         for parameter, part in zip(
@@ -197,11 +197,11 @@ def test_adam_equals_torch(lanes_on):
             parameter.grad = part.view_as(parameter) / 4
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
         stock.param_groups[0]["lr"] = 0.1 * (1 - update / 5)
-        run(step)
+        step()
         stock.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     adam.gradient[0] = math.inf
-    run(step)
+    step()
     assert not adam.is_finite()
 
 
@@ -210,14 +210,14 @@ def test_the_normaliser_keeps_each_env_apart(lanes_on):
     x[envs == 1] *= 5
     x[:, 2] = 0.1
     normaliser = Normaliser(2, 3).to(lanes_on)
-    calls = normaliser.update_calls(
+    update = normaliser.bind_update(
         x.to(lanes_on).split([2, 1], 1),
         env_ids=envs.to(lanes_on),
         steps=4,
         shuffle_key=envs[:1].to(lanes_on),
         process_group=ProcessGroup(lanes_on),
     )
-    run(calls)
+    update()
     for env in range(2):
         std, mean = torch.std_mean(x[envs == env], 0, correction=0)
         torch.testing.assert_close(normaliser.mean[env].cpu(), mean.float())
@@ -250,12 +250,13 @@ def test_the_native_network_equals_autograd(sizes, tasks, level, monkeypatch):
     inputs = torch.randn(3000, sizes[0])
     rows = torch.randperm(3000)[:2085]
     out_gradient = torch.randn(2085, sizes[-1])
-    for engine, threads in ((Autograd, 1), (Native, 1), (Native, 3)):
+    for engine, threads in ((Autograd, 1), (NativeMLP, 1), (NativeMLP, 3)):
         monkeypatch.setattr(cpu.threads, "allowed", lambda most, threads=threads: threads)
         out, gradient = torch.full((2, 2086, sizes[-1]), 7.0), torch.empty(sum(x.numel() for x in network.parameters()))
         made = engine(network)
-        forward, backward = made.forward_and_backward(inputs, rows, out[0, :-1], out_gradient, gradient)
-        run([forward, backward, made.predictor(inputs, rows, out[1, :-1])])
+        forward, backward = made.bind_passes(inputs, rows, out[0, :-1], out_gradient, gradient)
+        for call in (forward, backward, made.bind_prediction(inputs, rows, out[1, :-1])):
+            call()
         results.append((out, gradient))
     torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-3)
     assert_same(results[2], results[1], "threads change nothing")

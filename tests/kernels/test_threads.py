@@ -7,7 +7,7 @@ import torch
 
 from simulacrum import legal
 from simulacrum.kernels.cpu import openmp, threads
-from simulacrum.learn.engines import Native
+from simulacrum.learn.native import NativeMLP
 from simulacrum.learn.networks import MLP
 
 from ..fuser.test_fuser import game, rows
@@ -137,8 +137,8 @@ def test_every_kind_of_kernel_reports_to_the_governor_and_obeys_it(kind, governo
     elif kind == "lane":
         call = functools.partial(legal.first, torch.ones(20_011, 527, dtype=torch.bool))
     else:
-        engine = Native(MLP((4, 64, 64, 2), 1.0, torch.Generator()))
-        call = engine.predictor(torch.zeros(4096, 4), None, torch.empty(4096, 2))
+        engine = NativeMLP(MLP((4, 64, 64, 2), 1.0, torch.Generator()))
+        call = engine.bind_prediction(torch.zeros(4096, 4), None, torch.empty(4096, 2))
     torch.set_num_threads(2)
     governor.record.reset_mock()
     call()

@@ -111,7 +111,7 @@ def test_rewards_are_scaled_by_returns_that_restart_with_each_episode(tmp_path):
         rules = variant(_step_impl=lambda self, actions, end=end: (torch.ones_like(self.t), self.t == end))
         limit = 4 if name == "truncated" else 9
         ppo.train(rules, TINY.replace(gamma=1.0), run_dir=tmp_path / name, max_steps=limit, backend="torch")
-        scale = Checkpoint.read(tmp_path / name).tensors["groups.0.reward_scaler.scale"]
+        scale = Checkpoint.read(tmp_path / name).tensors["policy.reward_normalisers.0.scale"]
         assert float(scale) == pytest.approx(7.5**-0.5, rel=1e-4)
 
 
@@ -136,7 +136,7 @@ def test_the_critic_learns_nothing_from_idle_steps(tmp_path):
         env = gymnasium.vector.VectorWrapper(gymnasium.vector.SyncVectorEnv([lambda: OneStep(last)] * 8))
         assert simulacrum.make(env).interface.has_idle_steps
         ppo.train(env, TINY.replace(scale_observations=False), run_dir=tmp_path / str(last))
-        return {name: x for name, x in Checkpoint.read(tmp_path / str(last)).tensors.items() if ".critic." in name}
+        return {name: x for name, x in Checkpoint.read(tmp_path / str(last)).tensors.items() if ".critics." in name}
 
     first = critic(5)
     assert first
