@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from simulacrum import math
+from simulacrum import math, rng
 from simulacrum.envs import files, registry
-from simulacrum.rules.game import Game
+from simulacrum.rules.game import CPU, Game
+from simulacrum.rules.places import listed_by
 from simulacrum.rules.reference import ReferenceEnv
-from simulacrum.rules.runner import optional_hook
+from simulacrum.rules.runner import optional_hook, running_rules
 from simulacrum.support.tensors import Difference, first_difference
-from simulacrum.validation.scenarios import Scenario
+from simulacrum.validation.scenarios import Scenario, State
 
 # The reference's method for each entry of the situation.
 _SITUATION_METHODS = {"legal_mask": "legal_mask", "player": "player_to_move"}
@@ -59,12 +60,29 @@ class ReferenceChecker:
         self.max_steps = max_steps or self.reference.max_steps or game.max_steps
         self.fields = list(self.reference.to_json(self.reference.reset(0, 0)))
         # With any of these, it cannot start from an injected state.
-        self.fields_not_in_rules = [name for name in self.fields if name not in game.fields]
+        self.fields_not_in_rules = [name for name in self.fields if name not in (*game.fields, *game.places.listed)]
 
-    def play(self, scenario: Scenario, row: int) -> None:
-        """Raise `Mismatch` at the first value of this row that the reference gives otherwise."""
-        for step, name, value in self._values(scenario, row):
-            recorded = scenario.states[step] if name.startswith("state.") else scenario.results[step]
+    def listed_states(self, scenario: Scenario) -> list[State]:
+        """The scenario's states, with each entry that `state_tensors` computes or renames as it gives it."""
+        runner = self.game.runner(scenario.n)
+        runner.start_all()
+        states = []
+        for state in scenario.states:
+            fields = {name: state[name].clone() for name in self.game.fields}
+            runner.bind({**fields, "keys": rng.episode_key_torch(state["seeds"], state["episodes"])})
+            with running_rules(CPU):
+                listed = listed_by(runner.rules, "state_tensors")
+            held = runner.state()
+            states.append(state | {name: x.clone() for name, x in listed.items() if x is not held.get(name)})
+        return states
+
+    def play(self, scenario: Scenario, states: list[State], row: int) -> None:
+        """Raise `Mismatch` at the first value of this row that the reference gives otherwise.
+
+        `states` is what `listed_states` gives for the scenario.
+        """
+        for step, name, value in self._values(scenario, states[0], row):
+            recorded = states[step] if name.startswith("state.") else scenario.results[step]
             got = recorded.get(name.removeprefix("state."))
             if got is None:
                 if name.startswith(("state.", "info.")):
@@ -76,7 +94,7 @@ class ReferenceChecker:
                     what += ", which has float64 where they have float32. In the reference, use np.float32"
                 raise scenario.mismatch("reference", what, step, row, difference)
 
-    def _values(self, scenario: Scenario, row: int) -> Iterator[tuple[int, str, object]]:
+    def _values(self, scenario: Scenario, listed: State, row: int) -> Iterator[tuple[int, str, object]]:
         """(step, name, value) for all that the reference holds and returns when it plays this row's actions."""
         reference = self.reference
         first = scenario.states[0]
@@ -85,7 +103,7 @@ class ReferenceChecker:
         t = int(first["t"][row])
         state = reference.reset(seed, episode)
         if scenario.seeds is None:
-            state = reference.state = reference.from_json({name: first[name][row].tolist() for name in self.fields})
+            state = reference.state = reference.from_json({name: listed[name][row].tolist() for name in self.fields})
         yield from self._observed(0, state)
         for step, actions in enumerate(scenario.actions, 1):
             state, reward, terminated, info = reference.step(self._action(actions[row]))

@@ -257,9 +257,10 @@ class _Validation:
                 f"no states were injected into the reference: its to_json has {missing}, which state_tensors lacks"
             )
         for scenario in compared:
+            states = self.checker.listed_states(scenario)
             for row in range(scenario.n):
                 try:
-                    self.checker.play(scenario, row)
+                    self.checker.play(scenario, states, row)
                 except (IndexError, KeyError, ArithmeticError, AssertionError, ValueError) as error:
                     if scenario.seeds is not None:
                         raise

@@ -147,6 +147,19 @@ def test_hidden_state_is_named(tmp_path):
     assert "its to_json has 'x', which state_tensors lacks" in str(caught.value)
 
 
+def test_computed_state_is_compared_as_it_is_listed(tmp_path):
+    def game(sign):
+        text = GAME.replace('"streak": self.streak}', '"minus": -self.streak}')
+        to_json = f"{{'minus': {sign}state['streak'], **{{k: state[k] for k in ('x', 'load', 't')}}}}"
+        text = text.replace("return state\n", f"return {to_json}\n")
+        (tmp_path / "listed.py").write_text(text.replace("return obj\n", "return dict(obj, streak=-obj['minus'])\n"))
+        return f"{tmp_path / 'listed.py'}:Trek"
+
+    assert not validate(game("-"), only=["reference"]).notes
+    with pytest.raises(ValidationError, match=r"state\.minus"):
+        validate(game(""), only=["reference"])
+
+
 def test_a_python_float_reward_is_told_from_a_wrong_one(tmp_path):
     with pytest.raises(ValidationError, match="has float64 where they have float32"):
         validate(write(tmp_path, "self.state, -fee,", "self.state, -float(str(fee)),"), only=["reference"])
