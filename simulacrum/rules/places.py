@@ -1,18 +1,17 @@
 """Where the rules keep each tensor that `state_tensors` and `tunable_tensors` list."""
 
-from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from simulacrum.rules.batched import BatchedEnv
-from simulacrum.rules.reachable import PLAIN_TYPES, attributes_of, is_library_class
+from simulacrum.rules.reachable import PLAIN_TYPES, attributes_of, is_game_object
 from simulacrum.support.torch_internals import tree_leaves
 
 EPISODE_FIELDS = ("seeds", "episodes", "t")
-_MAX_DEPTH = 4
 
 Key = str | int
 
@@ -80,10 +79,13 @@ def state_places(rules: BatchedEnv) -> dict[str, Place]:
         listed = listed_by(rules, "state_tensors")
     places = dict(_EPISODE_PLACES)
     for name, tensor in listed.items():
-        place = _place_of(rules, name, tensor)
+        place = _place_of(rules, name, tensor, taken=places.values())
         found = {name: place} if place else _source_places(rules, sources.of(tensor))
         if not found:
-            raise TypeError(f"state_tensors() must give tensors that the rules hold, and {name!r} comes from none")
+            raise TypeError(
+                f"state_tensors() must give tensors that the rules hold, and {name!r} comes from none with a row for "
+                "each instance. If it is a view of a tensor of another shape, keep the view as an attribute"
+            )
         for field, place in found.items():
             if place not in places.values() and place != Place("keys"):  # Keys follow from the seed and the episode.
                 places[f"self.{place}" if field in places or field == "keys" else field] = place
@@ -95,37 +97,42 @@ def _source_places(rules: BatchedEnv, sources: list[Tensor]) -> dict[str, Place]
     return {str(place): place for place in places if place is not None}
 
 
-def _place_of(rules: BatchedEnv, name: str, tensor: Tensor) -> Place | None:
+def _place_of(rules: BatchedEnv, name: str, tensor: Tensor, taken: Collection[Place] = ()) -> Place | None:
     """The attribute with that name if it is the tensor, and otherwise the nearest place that holds it."""
     if attributes_of(rules).get(name) is tensor:
         return Place(name)
     level = [(Place(attribute), value) for attribute, value in attributes_of(rules).items()]
-    for _ in range(_MAX_DEPTH):
+    seen = {id(rules)}
+    while level:
         holding = [place for place, value in level if value is tensor]
         if holding:
-            return next((place for place in holding if place.within[-1:] == (name,)), holding[0])
-        level = [
-            (Place(place.attribute, (*place.within, key)), member)
-            for place, value in level
-            for key, member in _members(value)
-            if member is not rules and type(member) not in PLAIN_TYPES
-        ]
+            named = [place for place in holding if place.within[-1:] == (name,)]
+            # In `[zeros] * 3`, one tensor is the first value of three fields.
+            free = [place for place in holding if place.attribute == holding[0].attribute and place not in taken]
+            return (named or free or holding)[0]
+        deeper = []
+        for place, value in level:
+            if id(value) not in seen:
+                seen.add(id(value))
+                members = [(key, member) for key, member in _members(value) if type(member) not in PLAIN_TYPES]
+                deeper += [(Place(place.attribute, (*place.within, key)), member) for key, member in members]
+        level = deeper
     return None
 
 
 def _members(value: object) -> Iterator[tuple[Any, object]]:
     if isinstance(value, dict):
         yield from value.items()
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque):
         yield from enumerate(value)
-    elif not isinstance(value, type) and (isinstance(value, SimpleNamespace) or not is_library_class(type(value))):
+    elif is_game_object(value):
         yield from attributes_of(value).items()
 
 
 def _member(holder: Any, key: Key) -> object:
     if isinstance(holder, dict):
         return holder.get(key)
-    if isinstance(holder, list | tuple) and isinstance(key, int):
+    if isinstance(holder, list | tuple | deque) and isinstance(key, int):
         return holder[key] if key < len(holder) else None
     return getattr(holder, str(key), None)
 
@@ -139,7 +146,7 @@ def _with_member(holder: Any, keys: tuple[Key, ...], tensor: Tensor) -> object:
     if isinstance(holder, tuple):
         items = [member if at == key else item for at, item in enumerate(holder)]
         return tuple.__new__(type(holder), items)
-    if isinstance(holder, dict | list):
+    if isinstance(holder, dict | list | deque):
         holder[key] = member  # type: ignore[index]
     else:
         object.__setattr__(holder, str(key), member)  # A frozen dataclass has no other way.

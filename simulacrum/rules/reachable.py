@@ -8,20 +8,22 @@ import io
 import logging
 import sys
 import weakref
-from collections import deque
+from collections import UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from simulacrum.rules.batched import BatchedEnv
 
 PLAIN_TYPES = frozenset((type(None), bool, int, float, complex, str, bytes))
 
 _LIBRARIES = frozenset((*sys.stdlib_module_names, "torch", "numpy", "gymnasium", "simulacrum"))
-_CONTAINERS = (dict, list, tuple, set, frozenset, deque, SimpleNamespace, functools.partial, np.ndarray)
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque, functools.partial, np.ndarray)
+# Library classes whose attributes hold whatever the user puts there.
+_NAMESPACES = (SimpleNamespace, UserDict, UserList, nn.Module)
 # These change as they are used, and hold nothing that a game could depend on.
 _OPAQUE = (logging.Filterer, io.IOBase, FrameType, CodeType)
 _MAX_OBJECTS = 200_000
@@ -97,9 +99,14 @@ def tensors_held_by(rules: object) -> list[tuple[str, Tensor]]:
     return [(name, value) for name, value in held_by(rules) if isinstance(value, Tensor)]
 
 
+def is_game_object(value: object) -> bool:
+    """Whether its attributes are the game's to set: it is of the user's own class, or is a module or a namespace."""
+    return not isinstance(value, type) and (isinstance(value, _NAMESPACES) or not is_library_class(type(value)))
+
+
 def is_game_data(value: object) -> bool:
-    """Whether it is a container, a function or an instance of the user's own class, and not a library's object."""
-    return isinstance(value, _CONTAINERS) or inspect.isroutine(value) or not is_library_class(type(value))
+    """Whether it is a container, a function or a game object, and not a library's own object."""
+    return isinstance(value, _CONTAINERS) or inspect.isroutine(value) or is_game_object(value)
 
 
 def _walk(root: object, seen: dict[int, object], into_libraries: bool = True) -> Iterator[object]:

@@ -1,7 +1,9 @@
 """Views of state, containers of it, and state that is kept elsewhere than in an attribute of its own name."""
 
+import collections
 import copy
 import dataclasses
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -137,7 +139,62 @@ def rewards(env, steps):
     return [env.step(torch.ones(env.num_envs, dtype=torch.int64, device=env.device)).reward[0].item() for _ in steps]
 
 
-@pytest.mark.parametrize("rules", [Body, ListsTheParts, ListsASlice, Lazy, Nested, KeepsTheClock, StartsFromAConstant])
+class FarInside(Body):
+    """One field is a buffer in a network, and the other is in a world of teams of agents."""
+
+    def allocate(self):
+        self.net = torch.nn.Sequential(torch.nn.Module())
+        self.net[0].register_buffer("v", torch.zeros(self.n, device=self.device))
+        state = collections.UserDict(x=torch.zeros(self.n, device=self.device))
+        self.world = SimpleNamespace(teams=[{"agents": [SimpleNamespace(state=state)]}])
+
+    @property
+    def agent(self):
+        return self.world.teams[0]["agents"][0].state
+
+    def _reset_instances(self, mask):
+        self.net[0].v[mask] = 0
+        self.agent["x"] = torch.where(mask, 0, self.agent["x"])
+
+    def _step_impl(self, actions):
+        self.net[0].v += actions
+        self.agent["x"] = self.agent["x"] + self.net[0].v
+        return self.agent["x"], self.t < 0
+
+    def observe(self):
+        return self.agent["x"][:, None]
+
+    def state_tensors(self):
+        return {"x": self.agent["x"], "v": self.net[0].v}
+
+
+class History(Body):
+    """The last two positions, which begin as one tensor."""
+
+    def allocate(self):
+        self.past = collections.deque([torch.zeros(self.n, device=self.device)] * 2, maxlen=2)
+
+    def _reset_instances(self, mask):
+        if not hasattr(self, "is_started"):  # The first reset leaves them as one.
+            self.is_started = True
+            return
+        for at in range(2):
+            self.past[at] = torch.where(mask, 0, self.past[at])
+
+    def _step_impl(self, actions):
+        self.past.append(2 * self.past[1] - self.past[0] + actions)
+        return self.past[1], self.t < 0
+
+    def observe(self):
+        return self.past[1][:, None]
+
+    def state_tensors(self):
+        return {"before": self.past[0], "now": self.past[1]}
+
+
+@pytest.mark.parametrize(
+    "rules", [Body, ListsTheParts, ListsASlice, Lazy, Nested, KeepsTheClock, StartsFromAConstant, FarInside, History]
+)
 def test_they_play_save_and_restart_as_in_plain_torch(rules, backend, no_first_use_check):
     env, resumed = make(rules, 5, backend), make(rules, 5, "torch")
     for _ in range(2):
