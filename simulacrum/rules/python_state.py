@@ -2,6 +2,7 @@
 
 import array
 import inspect
+import math
 import pickle
 import random
 import threading
@@ -60,7 +61,8 @@ def summary_of(value: object) -> object:
 
 
 def _plain_values(values: Iterable[object]) -> list[object]:
-    return [value if type(value) in PLAIN_TYPES else ... for value in values]
+    plain = [value if type(value) in PLAIN_TYPES else ... for value in values]
+    return [value if value == value else math.nan for value in plain]  # Lists find one NaN object equal to itself.
 
 
 def _tensor_summary(tensor: Tensor) -> object:

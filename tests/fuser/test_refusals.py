@@ -466,6 +466,53 @@ class ClampsEveryGrid(Plain):
         return {"grid": self.grid, "x": self.x}
 
 
+@refused("'just_reset' carries data")
+class KeepsTheMask(Plain):
+    def _reset_instances(self, mask):
+        self.x[mask] = 0
+        self.just_reset = mask  # here
+
+    def reward(self, actions):
+        return self.just_reset.float()
+
+
+class Marks(Plain):
+    """Its reset clears a grid, and then marks one cell of it."""
+
+    def __init__(self, n, *, cells=100, **base):
+        super().__init__(n, **base)
+        self.grid = torch.zeros(n, cells, dtype=torch.int64)
+        self.rows = torch.arange(n)
+
+    def _reset_instances(self, mask):
+        self.grid *= ~mask[:, None]
+        self.mark(mask, self.keys % self.grid.shape[1])
+
+    def _step_impl(self, actions):
+        self.grid[self.rows, actions] += 1
+        return self.grid.sum(1), actions == 2
+
+    def observe(self):
+        return self.grid
+
+    def state_tensors(self):
+        return {"grid": self.grid}
+
+
+@refused("changes self.grid in rows outside its mask")
+class WritesBackAnotherCell(Marks):
+    def _reset_instances(self, mask):  # here
+        cell = self.keys % 50 + 40
+        self.grid[self.rows, cell] = torch.where(mask, 1, self.grid[self.rows, cell + 1])
+
+
+@refused("changes self.grid in rows outside its mask")
+class WritesBackAnOlderValue(Marks):
+    def _reset_instances(self, mask):  # here
+        cell = self.keys % 50 + 40
+        self.grid[self.rows, cell] = torch.where(mask, 1, self.grid.clamp(max=1000)[self.rows, cell])
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_names_the_line_and_the_reason(name):
     rules, reason = CASES[name]
@@ -543,6 +590,59 @@ def test_masking_by_arithmetic_fuses_and_keeps_the_sign_of_zero():
             return self.x[:, 0], actions == 2
 
     assert_matches_torch(Blends, "simd")
+
+
+def marks_by_where(self, mask, cell):
+    for at in (cell, cell // 2):
+        self.grid[self.rows, at] = torch.where(mask, 7, self.grid[self.rows, at])
+
+
+def marks_by_or(self, mask, cell):
+    self.grid[self.rows, cell] |= mask
+
+
+def marks_by_scatter_add(self, mask, cell):
+    self.grid.scatter_add_(1, cell[:, None], mask.long()[:, None])
+
+
+@pytest.mark.parametrize("cells", [9, 100])
+@pytest.mark.parametrize("mark", [marks_by_where, marks_by_or, marks_by_scatter_add])
+def test_a_reset_may_write_a_cell_of_other_rows_back(mark, cells):
+    assert_matches_torch(type("Marked", (Marks,), {"mark": mark}), "simd", cells=cells)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_what_torchscript_computes_from_the_state_is_no_constant():
+    @torch.jit.script
+    def doubled(x):
+        x *= 2
+        return x[:, 0]
+
+    assert_matches_torch(type("Scripted", (Plain,), {"reward": lambda self, actions: doubled(self.x + 1)}), "simd")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_helper_is_named_as_the_cause():
+    doubled = torch.compile(lambda x: x[:, 0] * 2, backend="eager")
+    with pytest.raises(FusionError, match="Call the plain function"):
+        simulacrum.make(type("Compiled", (Plain,), {"reward": lambda self, _: doubled(self.x)}), 5, backend="simd")
+    torch.compiler.reset()
+
+
+def test_rules_may_assert_that_a_tensor_is_contiguous():
+    def reward(self, actions):
+        assert (self.x * 2).is_contiguous()
+        return self.x[:, 0]
+
+    assert simulacrum.make(type("Asserts", (Plain,), {"reward": reward}), 50).backend == "simd"
+
+
+def test_a_nan_that_is_stored_again_is_no_change():
+    def reward(self, actions):
+        self.log = {"score": float("nan")}
+        return self.x[:, 0]
+
+    assert simulacrum.make(type("Logs", (Plain,), {"reward": reward}), 5).backend == "simd"
 
 
 def test_a_reset_may_clamp_what_the_step_has_clamped():

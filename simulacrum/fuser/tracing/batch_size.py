@@ -7,7 +7,7 @@ takes little time or memory at any size.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from simulacrum.rules.exact.mode import writes_in_place
 from simulacrum.rules.game import Game
 from simulacrum.support.tensor_memory import storage_address, tensors_in
 from simulacrum.support.tensors import differing
+from simulacrum.support.torch_internals import DispatchMode, writes_first_argument
 
 _DEPENDS_ON_THE_SIZE = (
     "this does something else on a batch of {n:,} than on a small one, so an instance would depend on the batch size "
@@ -62,6 +63,8 @@ def check_batch_size(game: Game, sizes: tuple[int, int], n: int) -> None:
         runner.start_all()
         runner.view()
         runner.play(game.actions.valid_actions(n, runner.legal_mask()))
+    # Following TorchScript slows every call, so it too waits for this second try.
+    one, other = (_TinyRun(game, size, follows_scripts=True) for size in sizes)
     refusal = _RealRun(game, n, one, other).refusal
     if refusal is not None:
         raise refusal
@@ -70,9 +73,11 @@ def check_batch_size(game: Game, sizes: tuple[int, int], n: int) -> None:
 class _Run(TorchFunctionMode):
     """Sees the torch calls of a first reset, an observation, a step and another reset."""
 
-    def __init__(self, n: int) -> None:
+    def __init__(self, n: int, follows_scripts: bool) -> None:
         super().__init__()
         self.n = n
+        self.follows_scripts = follows_scripts
+        self.is_in_a_call = False
         self.failed = False
         self._is_building = True
         self._seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -88,7 +93,7 @@ class _Run(TorchFunctionMode):
             actions = game.actions.valid_actions(self.n, None)
             self.add_state([actions, *runner.held().values()])
             self._is_building = False
-            with self:
+            with self, _Scripts(self) if self.follows_scripts else nullcontext():
                 runner.start_all()
                 runner.view()
                 runner.play(actions)
@@ -99,24 +104,40 @@ class _Run(TorchFunctionMode):
     def add_state(self, tensors: Sequence[Tensor]) -> None:
         self._state.update({storage_address(x): x for x in tensors if storage_address(x)})
 
+    def is_state(self, tensor: Tensor) -> bool:
+        return storage_address(tensor) in self._state
+
+    def is_stand_in(self, value: object) -> bool:
+        return isinstance(value, Tensor) and self.is_state(value) and 0 in value.stride()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if self.is_in_a_call:  # From `_Scripts`.
+            return func(*args, **(kwargs or {}))
+        self.is_in_a_call = True
+        try:
+            return self._call(func, args, kwargs or {})
+        finally:
+            self.is_in_a_call = False
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if self._is_building or name in _QUERIES:
             return _with_untouched_zeros(func, name, args, kwargs)
+        if name == "is_contiguous" and self.is_stand_in(args[0]):  # As most computed tensors are.
+            return True
         if name == "clone":  # Whether a write copies its input first depends on memory, which stand-ins lack.
             return self._clone(args[0] if args else kwargs["input"])
         inputs = list(tensors_in([*args, *kwargs.values()]))
         takes_shape_only = name.startswith("new_") or name.endswith("_like")
         read = inputs[1:] if takes_shape_only or name in _OVERWRITES else inputs
-        is_state = [storage_address(x) in self._state for x in read]
+        is_state = [self.is_state(x) for x in read]
         constants = [x for x, state in zip(read, is_state, strict=True) if not state and self._seen.get(id(x)) is not x]
         # What a factory is given may be a list with an item for each row. Its result is checked when it is used.
         is_factory = not inputs or takes_shape_only
         numbers = [] if is_factory else list(_numbers_in([*args, *kwargs.values()]))
         if name in ("__getitem__", "__setitem__"):
             numbers.append(_sliced_size(args[0], args[1]))
-        writes_state = writes_in_place(name) and storage_address(inputs[0]) in self._state
+        writes_state = writes_in_place(name) and self.is_state(inputs[0])
 
         call = _Call(name, origins.current_line(), numbers, [] if name == "__get__" else constants, None)
         result = self.run(call, lambda: _with_untouched_zeros(func, name, args, kwargs), any(is_state) or writes_state)
@@ -130,7 +151,7 @@ class _Run(TorchFunctionMode):
         return result
 
     def _clone(self, x: Tensor) -> Tensor:
-        if storage_address(x) not in self._state:
+        if not self.is_state(x):
             return x.clone()
         copy = self.copy_of_state(x)
         self.add_state([copy])
@@ -141,6 +162,28 @@ class _Run(TorchFunctionMode):
 
     def run(self, call: _Call, compute: Callable[[], Any], depends_on_state: bool) -> Any:
         raise NotImplementedError
+
+
+class _Scripts(DispatchMode):
+    """Notes what TorchScript computes from the state. A run cannot see its calls, and would take that for constants."""
+
+    def __init__(self, run: _Run) -> None:
+        super().__init__()
+        self.run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run, kwargs = self.run, kwargs or {}
+        if run.is_in_a_call:
+            return func(*args, **kwargs)
+        run.is_in_a_call = True
+        try:
+            writes_a_stand_in = bool(args) and writes_first_argument(func) and run.is_stand_in(args[0])
+            result = args[0] if writes_a_stand_in else func(*args, **kwargs)
+            if any(map(run.is_state, tensors_in([*args, *kwargs.values()]))):
+                run.add_state(list(tensors_in(result)))
+            return result
+        finally:
+            run.is_in_a_call = False
 
 
 def _with_untouched_zeros(func: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -166,8 +209,8 @@ def _sliced_size(x: Tensor, index: object) -> int:
 
 
 class _TinyRun(_Run):
-    def __init__(self, game: Game, n: int) -> None:
-        super().__init__(n)
+    def __init__(self, game: Game, n: int, follows_scripts: bool = False) -> None:
+        super().__init__(n, follows_scripts)
         self.calls: list[_Call] = []
         self.play(game, makes_rows_alike=True)
 
@@ -183,7 +226,7 @@ class _RealRun(_Run):
     """Compares each call with those on the tiny batches as it is made."""
 
     def __init__(self, game: Game, n: int, one: _TinyRun, other: _TinyRun) -> None:
-        super().__init__(n)
+        super().__init__(n, one.follows_scripts)
         self.refusal: FusionError | None = None
         self._one = one
         self._other = other

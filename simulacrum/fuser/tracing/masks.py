@@ -1,6 +1,6 @@
 """A kernel resets only finished rows. That is right only if the rules' reset leaves the other rows alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -12,7 +12,7 @@ from simulacrum.fuser.ir.nodes import MAX_SCALAR_FIELD, WHOLE_FIELD, Cell, Write
 from simulacrum.fuser.tracing import origins
 from simulacrum.fuser.tracing.lower import Lowering
 from simulacrum.fuser.tracing.probe import Probe
-from simulacrum.fuser.tracing.tape import Tape, TapeEntry
+from simulacrum.fuser.tracing.unmasking import Unmasking
 from simulacrum.rules.game import Game
 from simulacrum.support.tensors import first_difference
 
@@ -42,8 +42,11 @@ def check_masked_reset(probe: Probe, new_lowering: Callable[[], Lowering]) -> No
 
 def _is_unchanged(lowering: Lowering, field: str, before: np.ndarray, after: np.ndarray) -> bool:
     """`before` and `after` are the ids of the field's elements."""
-    before = _without_masking(lowering.tape, before)
-    after = _without_masking(lowering.tape, after)
+    if np.array_equal(before, after):
+        return True
+    unmasking = Unmasking(lowering.tape)
+    before = unmasking.of(before)
+    after = unmasking.of(after)
     if np.array_equal(before, after):
         return True
     if len(before) <= MAX_SCALAR_FIELD:
@@ -62,52 +65,6 @@ def _writes_back(field: str, write: Write) -> bool:
         return False
     (place,) = value.args
     return place is write.at or (write.at is None and write.start == 0 and place.op == "cell")
-
-
-def _without_masking(tape: Tape, ids: np.ndarray) -> np.ndarray:
-    """Takes off operations that a constant mask turns into nothing: a `where`, or `old * (1 - mask) + new * mask`."""
-    while True:
-        simpler = ids.copy()
-        for entry, members in _by_entry(tape, ids):
-            operands = [operand[ids[members] - entry.start] for operand in entry.operands]
-            kept = ids[members]
-            if entry.op == "select":
-                condition = _constants(tape, operands[0])
-                kept = np.select([condition == 1, condition == 0], operands[1:], kept)
-            elif entry.op in ("add", "sub", "or", "xor"):
-                kept = np.where(_is_zero(tape, operands[1]), operands[0], kept)
-                kept = np.where(_is_zero(tape, operands[0]) & (entry.op != "sub"), operands[1], kept)
-            elif entry.op == "mul" or (entry.op, entry.kind) == ("and", "bool"):
-                kept = np.select([_constants(tape, factor) == 1 for factor in operands], operands[::-1], kept)
-            simpler[members] = kept
-        if np.array_equal(simpler, ids):
-            return ids
-        ids = simpler
-
-
-def _is_zero(tape: Tape, ids: np.ndarray) -> np.ndarray:
-    zero = _constants(tape, ids) == 0
-    for entry, members in _by_entry(tape, ids):
-        if entry.op in ("mul", "and"):
-            for factor in entry.operands:
-                zero[members] |= _constants(tape, factor[ids[members] - entry.start]) == 0
-    return zero
-
-
-def _constants(tape: Tape, ids: np.ndarray) -> np.ndarray:
-    """Each element's value, or NaN if it is not a constant."""
-    values = np.full(len(ids), np.nan)
-    for entry, members in _by_entry(tape, ids):
-        if entry.op == "const":
-            values[members] = entry.attr.values.reshape(-1)[ids[members] - entry.start]
-    return values
-
-
-def _by_entry(tape: Tape, ids: np.ndarray) -> Iterator[tuple[TapeEntry, np.ndarray]]:
-    """Each entry that any of the ids belongs to, with a mask of those that do."""
-    numbers = np.searchsorted(tape.starts, ids, "right") - 1
-    for number in np.unique(numbers):
-        yield tape.entries[number], numbers == number
 
 
 def _compare_resets(game: Game) -> None:

@@ -5,6 +5,7 @@ import inspect
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
@@ -39,6 +40,10 @@ def current_line() -> str:
             break
         frame = frame.f_back
     return ""
+
+
+def came_through_torch_compile(error: Exception) -> bool:
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def methods(rules: type) -> Iterator[CodeType]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -82,6 +81,7 @@ class Probe:
         self.tracer = Tracer(self.shadows, n, arange_lengths)
         self.recordings: dict[str, list[Recording]] = {phase: [] for phase in HOOKS}
         self.python_changes: list[str] = []  # The Python variables that changed between steps.
+        self.variables_after_step: python_state.Fingerprint = {}
 
     def run(self, phases: Sequence[str]) -> None:
         """Build the rules, reset them, and then record these phases in order."""
@@ -91,13 +91,12 @@ class Probe:
             self.runner = game.runner(self.n)
         self.recordings["first"].append(self._record("first", ["seeds", "episodes", *game.row_tunables], self._start))
         self.tracer.may_draw = False
-        after_steps = []
         for phase in phases:
             self.recordings[phase].append(self.record(phase))
             if phase == "step":
-                after_steps.append(self.python_variables())
-        for before, after in pairwise(after_steps):
-            self.python_changes += python_state.changed_names(before, after)
+                variables = self.python_variables()
+                self.python_changes += python_state.changed_names(self.variables_after_step, variables)
+                self.variables_after_step = variables
 
     def record(self, phase: str) -> Recording:
         calls = {"step": self._play, "reset": self._start, "observe": self._observe}
@@ -175,6 +174,8 @@ class Probe:
             self.tracer.raise_refusal()
             if not isinstance(error, RuntimeError | IndexError):
                 raise
+            if origins.came_through_torch_compile(error):
+                raise refusal("this calls torch.compile's code. Call the plain function, which fuses", line) from error
             raise refusal(
                 f"the rules fail on a batch of {self.n}, so rows are not independent: {error}", line
             ) from error

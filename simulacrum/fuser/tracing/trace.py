@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -59,6 +59,7 @@ def trace(game: Game, build: Builder) -> Trace:
         _check_python_state(game, second)
         _check_calls_agree(lowering, first, second, routines, faults)
         check_masked_reset(second, lambda: _new_lowering(second, Builder()))
+        _check_mask_is_forgotten(second)
         checked_rows = _rows_that_fit(game, tape)
         check_size = partial(check_batch_size, game, (first.n, second.n))
         check_size(game.num_envs)
@@ -79,7 +80,7 @@ def trace(game: Game, build: Builder) -> Trace:
     roots = [root for routine in (program.reset, program.step, program.observe) for root in routine.roots()]
     if sum(not node.is_const for node in walk(roots)) > MAX_OPERATIONS:
         raise too_large(origins.line_of_hook(game.rules, "_step_impl"))
-    surroundings = Surroundings(first, second, partial(_traces_alike, second))
+    surroundings = Surroundings(first, second, partial(_still_traces_alike, second))
     second.release_memory()
     return Trace(program, surroundings, checked_rows, check_size)
 
@@ -95,16 +96,21 @@ def _rows_that_fit(game: Game, tape: Tape) -> int:
     return min(game.num_envs, max(2, min(_MAX_CHECKED_BYTES // row_bytes, _MAX_CHECKED_WORK // row_work)))
 
 
-def _traces_alike(probe: Probe) -> bool:
+def _traces_alike(probe: Probe, phases: Sequence[str] = ("step", "reset", "observe")) -> bool:
     """Whether the rules compute now what they did when they were first traced."""
     try:
         with _deep_recursion():
-            pairs = [(probe.recordings[phase][-1], probe.record(phase)) for phase in ("step", "reset", "observe")]
+            pairs = [(probe.recordings[phase][-1], probe.record(phase)) for phase in phases]
             lowering = _new_lowering(probe, Builder())
             faults: list[Exception] = []
             return all(a.same_ids(b) or _lower(lowering, a, faults) == _lower(lowering, b, faults) for a, b in pairs)
     except Exception:  # They did not raise before.
         return False
+
+
+def _still_traces_alike(probe: Probe) -> bool:
+    try:
+        return _traces_alike(probe)
     finally:
         probe.release_memory()
 
@@ -136,6 +142,17 @@ def _check_python_state(game: Game, probe: Probe) -> None:
         raise refusal(_VARIES, origins.line_that_changes(game.rules, python_state.GENERATORS))
     if probe.python_changes:
         raise hidden_state_error(game, probe.python_changes[0], "changes")
+
+
+def _check_mask_is_forgotten(probe: Probe) -> None:
+    """Tracing takes a reset's mask as a constant, so the tape does not show that the rules have kept it.
+
+    The probe's last call must have been a reset of only some rows.
+    """
+    changed = python_state.changed_names(probe.variables_after_step, probe.python_variables())
+    kept = [name for name in changed if name != python_state.GENERATORS]
+    if kept and not _traces_alike(probe, ("observe", "step", "reset")):
+        raise hidden_state_error(probe.game, kept[0], "carries data")
 
 
 def _check_calls_agree(
