@@ -80,10 +80,10 @@ class Autograd(Engine):
         assert isinstance(network, WithHeads)
         # A copy in either case, since the network may change it in place.
         before = tuple(part.clone() if rows is None else part[rows] for part in state)
-        outputs, after = users_code(lambda: network.step(x, before))
+        features, after = users_code(lambda: network.step(x, before))
         if new_state:
             copy_state(new_state, after)
-        return outputs
+        return network.outputs(features, x)
 
     def bind_passes(
         self,
@@ -121,13 +121,13 @@ class Autograd(Engine):
         state = tuple(part[samples[0]] for part in history.first_state)
         starts = history.starts[samples]
         players = None if history.player is None else history.player[samples]
-        outputs = []
+        features = []
         for t in range(history.steps):
             state = restarted(state, starts[t], initial)
             this_step = _some_rows(inputs, slice(t * rows, (t + 1) * rows))
-            output, state = memory.step(this_step, state, None if players is None else players[t])
-            outputs.append(output)
-        return torch.cat(outputs)
+            latest, state = memory.step(this_step, state, None if players is None else players[t])
+            features.append(latest)
+        return self.network.outputs(torch.cat(features), inputs)
 
 
 def _some_rows(inputs: NetworkInput, rows: slice) -> NetworkInput:

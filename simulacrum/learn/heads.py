@@ -51,18 +51,18 @@ class WithHeads(nn.Module):
         return tuple(part.to(device) for part in self._as_tuple(state, batch, "initial_state"))
 
     def forward(self, inputs: NetworkInput) -> Tensor:
-        return self._outputs(self.body(_observation(inputs)), inputs)
+        return self.outputs(self.body(_observation(inputs)), inputs)
 
     def step(self, inputs: NetworkInput, state: State) -> tuple[Tensor, State]:
-        """One step of a recurrent network."""
+        """One step of a recurrent network. It gives features, so that `outputs` can take many steps' at once."""
         features, new_state = self.body(_observation(inputs), state[0] if self._state_is_one_tensor else state)
-        return self._outputs(features, inputs), (new_state,) if self._state_is_one_tensor else tuple(new_state)
+        return features, (new_state,) if self._state_is_one_tensor else tuple(new_state)
 
     def set_updating(self, updating: bool) -> None:
         for name in self.trains:
             self.get_submodule(name).training = updating
 
-    def _outputs(self, features: Tensor, inputs: NetworkInput) -> Tensor:
+    def outputs(self, features: Tensor, inputs: NetworkInput) -> Tensor:
         outputs = self.heads(features.float())
         if not isinstance(inputs, Shaped) or inputs.identity is None:
             return outputs

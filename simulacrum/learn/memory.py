@@ -40,8 +40,9 @@ class Memory(NamedTuple):
         )
 
     def step(self, inputs: NetworkInput, state: State, player: Tensor | None) -> tuple[Tensor, State]:
-        outputs, movers = self.network.step(inputs, self.of_mover(state, player))
-        return outputs, self.with_mover(state, movers, player)
+        """The features, and the next state."""
+        features, movers = self.network.step(inputs, self.of_mover(state, player))
+        return features, self.with_mover(state, movers, player)
 
 
 def restarted(state: State, starts: Tensor, initial: State) -> State:

@@ -1,6 +1,7 @@
-"""Engines that run the built-in MLP and GRU on the CPU with our own kernels, on a packed copy of their weights."""
+"""Engines that run the built-in MLP, GRU and LSTM on a CPU with our own kernels, on a packed copy of the weights."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from simulacrum.errors import KernelUnavailable
 from simulacrum.kernels import availability, cpu
 from simulacrum.kernels.cpu.tensor_function import TensorFunction
-from simulacrum.kernels.library import gru, mlp, training
+from simulacrum.kernels.library import mlp, recurrent, training
+from simulacrum.kernels.library.cells import CELLS
 from simulacrum.learn.engines import Autograd, Engine, backpropagate
 from simulacrum.learn.graphs import Call, do_nothing, in_turn
 from simulacrum.learn.heads import State, WithHeads
@@ -26,8 +28,8 @@ def engine_for(network: nn.Module, seats: int = 0) -> Engine:
         if next(network.parameters()).is_cpu:
             if isinstance(network, MLP) and NativeMLP.can_run(network):
                 return NativeMLP(network)
-            if isinstance(network, WithHeads) and not seats and NativeGRU.can_run(network):
-                return NativeGRU(network)
+            if isinstance(network, WithHeads) and not seats and NativeRecurrent.can_run(network):
+                return NativeRecurrent(network)
     except KernelUnavailable as error:
         availability.warn_of_fallback(str(error))
     return Autograd(network, seats)
@@ -183,21 +185,22 @@ class NativeMLP(_Native):
         return self._bind(self._functions[name], mlp.POINTERS[name], items, operations, tensors)
 
 
-class NativeGRU(_Native):
+class NativeRecurrent(_Native):
     @staticmethod
     def can_run(network: WithHeads) -> bool:
         body = network.body
-        if type(body) is not Recurrent or not isinstance(body.cell, nn.GRUCell):
+        if type(body) is not Recurrent:
             return False
         fits = max(body.inputs, network.width) <= mlp.MAX_INPUT_WIDTH
-        return fits and body.cell.hidden_size % 16 == 0 and body.cell.hidden_size <= gru.MAX_HIDDEN_WIDTH
+        return fits and body.cell.hidden_size % 16 == 0 and body.cell.hidden_size <= recurrent.MAX_HIDDEN_WIDTH
 
     def __init__(self, network: WithHeads) -> None:
         body = network.body
         assert isinstance(body, Recurrent)
         self.machine = _host()
+        self.cell = CELLS["gru" if isinstance(body.cell, nn.GRUCell) else "lstm"]
         self.sizes = body.inputs, body.cell.hidden_size, network.width
-        self.layout = gru.GRULayout(self.sizes, self.machine)
+        self.layout = recurrent.RecurrentLayout(self.cell, self.sizes, self.machine)
         self._parameters = list(network.parameters())
 
         # The kernels take each weight next to its bias, and the cell has both weights first.
@@ -205,7 +208,9 @@ class NativeGRU(_Native):
         numbers = torch.arange(sum(sizes), device="cpu").split(sizes)
         in_layers = torch.cat([numbers[at] for at in (0, 1, 2, 4, 3, 5, 6, 7)])
         super().__init__(*(torch.where(x < 0, -1, in_layers[x]) for x in self.layout.weight_indices()))
-        gru.compiled(self.sizes, 1, self.machine, "step")  # Now, while the caller can still fall back to torch.
+        recurrent.compiled(
+            self.cell, self.sizes, 1, self.machine, "step"
+        )  # Now, while the caller can still fall back to torch.
         self.sync_weights()
 
     def sync_weights(self) -> None:
@@ -217,9 +222,11 @@ class NativeGRU(_Native):
         calls = []
         for chosen, place in self._chunks(inputs, rows, len(out)):
             count = len(out[place])
-            prepare, tensors = self._sequences(inputs, chosen, 1, count, state[0])
-            after = new_state[0][place] if new_state else self._scratch("unused state", count, self.layout.hidden)
-            calls += [prepare, self._kernel("step", 1, count, 1, outputs=out[place], new_state=after, **tensors)]
+            prepare, tensors = self._sequences(inputs, chosen, 1, count, state)
+            for at in range(len(state)):
+                after = new_state[at][place] if new_state else self._scratch("unused state", count, self.layout.hidden)
+                tensors[f"new_state{at}"] = after
+            calls += [prepare, self._kernel("step", 1, count, 1, outputs=out[place], **tensors)]
         return in_turn(*calls)
 
     def bind_passes(
@@ -234,14 +241,14 @@ class NativeGRU(_Native):
         assert history is not None
         steps = history.steps
         count = len(out) // steps
-        tiles = -(-count // gru.TILE)
+        tiles = -(-count // recurrent.TILE)
         parts = min(_MAX_PARTS, max(2, tiles // 4), tiles)
-        rows_per_part = -(-tiles // parts) * gru.TILE
+        rows_per_part = -(-tiles // parts) * recurrent.TILE
         partial_gradients = self._scratch("gradients", parts, self.layout.gradient_size)
 
-        prepare, tensors = self._sequences(inputs, rows, steps, count, history.first_state[0], history.starts)
+        prepare, tensors = self._sequences(inputs, rows, steps, count, history.first_state, history.starts)
         tensors["row_counts"][1] = rows_per_part
-        tensors["activations"] = self._scratch("activations", tiles * gru.TILE * steps * self.layout.saved_size)
+        tensors["activations"] = self._scratch("activations", tiles * recurrent.TILE * steps * self.layout.saved_size)
         forward = self._kernel("forward", steps, count, 1, outputs=out, **tensors)
         backward = self._kernel(
             "backward",
@@ -255,25 +262,33 @@ class NativeGRU(_Native):
         return in_turn(prepare, forward), in_turn(backward, self._bind_unpacking(partial_gradients, gradient))
 
     def _sequences(
-        self, inputs: Inputs, rows: Tensor | None, steps: int, count: int, state: Tensor, starts: Tensor | None = None
+        self, inputs: Inputs, rows: Tensor | None, steps: int, count: int, state: State, starts: Tensor | None = None
     ) -> tuple[Call, dict[str, Tensor]]:
         """A call that makes the kernels' inputs ready, and those tensors."""
         encode, features, numbers = self._features(inputs, rows, steps * count)
         row_counts = torch.tensor([count, count], device="cpu")
-        tensors = {"inputs": features, "samples": numbers, "row_counts": row_counts, "state": state}
+        tensors = {"inputs": features, "samples": numbers, "row_counts": row_counts}
+        tensors |= {f"state{at}": part for at, part in enumerate(state)}
         tensors |= {} if starts is None else {"starts": starts}
         if rows is None or not isinstance(inputs, Unencoded):
             return encode, tensors
 
         # The features are a copy of the chosen rows, so what goes with them must be too.
-        chosen = rows
-        tensors["state"] = own_state = self._scratch("state", count, self.layout.hidden)
-        calls = [encode, lambda: torch.index_select(state, 0, chosen[:count], out=own_state)]
+        calls = [encode]
+        for at, part in enumerate(state):
+            tensors[f"state{at}"] = self._scratch(f"state{at}", count, self.layout.hidden)
+            calls.append(partial(torch.index_select, part, 0, rows[:count], out=tensors[f"state{at}"]))
         if starts is not None:
-            tensors["starts"] = own_starts = starts.new_empty(len(rows))
-            calls.append(lambda: torch.index_select(starts, 0, chosen, out=own_starts))
+            tensors["starts"] = starts.new_empty(len(rows))
+            calls.append(partial(torch.index_select, starts, 0, rows, out=tensors["starts"]))
         return in_turn(*calls), tensors
 
     def _kernel(self, name: str, steps: int, items: int, rows_per_item: int, **tensors: Tensor) -> Call:
-        function = gru.compiled(self.sizes, steps, self.machine, name)
-        return self._bind(function, gru.POINTERS[name], items, rows_per_item * steps * self.layout.operations, tensors)
+        function = recurrent.compiled(self.cell, self.sizes, steps, self.machine, name)
+        return self._bind(
+            function,
+            recurrent.pointers(name, self.cell),
+            items,
+            rows_per_item * steps * self.layout.operations,
+            tensors,
+        )

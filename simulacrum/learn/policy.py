@@ -217,7 +217,8 @@ class Policy(nn.Module):
             if memory is None:
                 outputs = actor(x)
             else:
-                outputs, _ = memory.step(x, own_copy(self._state_for(group, n, device)), seen.get("player"))
+                features, _ = memory.step(x, own_copy(self._state_for(group, n, device)), seen.get("player"))
+                outputs = memory.network.outputs(features, x)
             heads = heads.index_copy(0, rows, outputs[:, :width])
             if with_values and not self.gives_q_values:
                 normalised = self.critics[group](x)[:, 0] if self.critics else outputs[:, width]

@@ -134,6 +134,7 @@ def test_every_kind_of_kernel_reports_to_the_governor_and_obeys_it(kind, governo
         env = threaded("forager", 20_011)
         env.reset(seed=0)
         call = functools.partial(env.step, env.sample_actions())
+        call()  # The first step is audited, which runs the kernel twice.
     elif kind == "lane":
         call = functools.partial(legal.first, torch.ones(20_011, 527, dtype=torch.bool))
     else:

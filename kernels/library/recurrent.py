@@ -1,6 +1,6 @@
 """A small recurrent network's forward and backward passes through time, as CPU vector code.
 
-The network is a ReLU layer, a GRU cell with torch's formulas, and a linear layer. A tile of rows goes through all its
+The network is a ReLU layer, a GRU or an LSTM cell, and a linear layer. A tile of rows goes through all its
 steps on one thread. What does not depend on the previous state is done for several steps at once, which makes the
 matrix products tall enough to run at full speed. As in `mlp`, the bits depend on the processor but not on the threads.
 """
@@ -14,41 +14,39 @@ import torch
 from torch import Tensor
 
 from ..cpu import Machine, tensor_function
-from ..cpu.code import Function, Module, vector_literal, vector_type
+from ..cpu.code import Function, Module
 from ..cpu.tensor_function import TensorFunction
-from .mlp import Index, Matrix, MatrixEmitter, WeightLayout
+from .cells import Cell, VectorMath, Vectors
+from .mlp import Index, Matrix, WeightLayout
 
 TILE = 16
 MAX_HIDDEN_WIDTH = 256
 _STEPS_AT_ONCE = 4
-# `samples` is [steps, rows]: numbers of rows of `inputs` and `starts`. Its first step's also number `state`'s rows.
-# `row_counts` holds how many rows there are, and then how many one work item of `backward` takes.
-POINTERS = {
-    "step": ["packed", "inputs", "samples", "row_counts", "outputs", "state", "new_state"],
-    "forward": ["packed", "inputs", "samples", "row_counts", "outputs", "state", "starts", "activations"],
-    "backward": ["packed", "samples", "row_counts", "output_gradient", "starts", "activations", "gradients"],
-}
-# tanh(x) is x * P(x^2) / Q(x^2) to float32's precision, up to where it rounds to 1. The coefficients are Eigen's.
-_TANH_LIMIT = 7.90531110763549805
-_TANH_NUMERATOR = (
-    -2.76076847742355e-16,
-    2.00018790482477e-13,
-    -8.60467152213735e-11,
-    5.12229709037114e-08,
-    1.48572235717979e-05,
-    6.37261928875436e-04,
-    4.89352455891786e-03,
-)
-_TANH_DENOMINATOR = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4.89352518554385e-03)
 ENCODER, INPUT_GATES, STATE_GATES, HEADS = range(4)
 
 
-class GRULayout:
+def pointers(name: str, cell: Cell) -> list[str]:
+    """The arguments of the function "step", "forward" or "backward".
+
+    `samples` is [steps, rows]: numbers of rows of `inputs` and `starts`. Its first step's also number the states' rows.
+    `row_counts` holds how many rows there are, and then how many one work item of `backward` takes.
+    """
+    states = [f"state{block}" for block in range(cell.states)]
+    own = {
+        "step": ["inputs", "outputs", *states, *(f"new_{state}" for state in states)],
+        "forward": ["inputs", "outputs", *states, "starts", "activations"],
+        "backward": ["output_gradient", "starts", "activations", "gradients"],
+    }
+    return ["packed", "samples", "row_counts", *own[name]]
+
+
+class RecurrentLayout:
     """The four linear layers, each packed as `mlp` would pack it alone. `hidden` must fill whole vectors."""
 
-    def __init__(self, sizes: tuple[int, int, int], machine: Machine) -> None:
+    def __init__(self, cell: Cell, sizes: tuple[int, int, int], machine: Machine) -> None:
+        self.cell = cell
         self.inputs, self.hidden, self.outputs = inputs, hidden, outputs = sizes
-        shapes = (inputs, hidden), (hidden, 3 * hidden), (hidden, 3 * hidden), (hidden, outputs)
+        shapes = (inputs, hidden), (hidden, cell.gates * hidden), (hidden, cell.gates * hidden), (hidden, outputs)
         self.layers = [WeightLayout(shape, machine) for shape in shapes]
         self.lanes = self.layers[0].lanes
         *self.packed_starts, self.packed_size = accumulate((x.packed_size for x in self.layers), initial=0)
@@ -57,8 +55,9 @@ class GRULayout:
         self.input_stride, self.hidden_stride = self.layers[ENCODER].strides
         self.gates_stride = self.layers[INPUT_GATES].strides[1]
         self.output_stride = self.layers[HEADS].strides[1]
-        # The strides of `_Saved`'s matrices.
-        self.saved_strides = self.input_stride, *[self.hidden_stride] * 3, 4 * hidden + self.lanes
+        self.state_stride = cell.states * hidden + self.lanes
+        kept_stride = cell.saved * hidden + self.lanes
+        self.saved_strides = self.input_stride, self.hidden_stride, self.state_stride, self.hidden_stride, kept_stride
         self.saved_size = sum(self.saved_strides)  # For one step of one row.
 
     def weight_indices(self) -> tuple[Tensor, Tensor]:
@@ -79,12 +78,12 @@ class _Saved(NamedTuple):
     inputs: Matrix
     encoded: Matrix
     previous_state: Matrix
-    state: Matrix
-    gates: Matrix  # The reset, update and new gates, and the state's share of the new gate.
+    output: Matrix
+    of_the_cell: Matrix
 
 
-class _Emitter(MatrixEmitter):
-    def __init__(self, code: Function, layout: GRULayout, steps: int) -> None:
+class _Emitter(VectorMath):
+    def __init__(self, code: Function, layout: RecurrentLayout, steps: int) -> None:
         super().__init__(code, layout.lanes)
         self.layout = layout
         self.steps = steps
@@ -93,7 +92,7 @@ class _Emitter(MatrixEmitter):
     def forward(self, is_one_step: bool) -> None:
         code, layout = self.code, self.layout
         hidden = layout.hidden
-        state = self._scratch(TILE, layout.hidden_stride)
+        state = self._scratch(TILE, layout.state_stride)
         input_gates = self._scratch(_STEPS_AT_ONCE * TILE, layout.gates_stride)
         state_gates = self._scratch(TILE, layout.gates_stride)
         outputs = self._scratch(_STEPS_AT_ONCE * TILE, layout.output_stride)
@@ -101,15 +100,17 @@ class _Emitter(MatrixEmitter):
 
         with code.loop("%begin", "%end", TILE) as first:
             count = code.i64("smin", code.i64("sub", "%end", first), TILE)
-            given_state = Matrix("%state", hidden)
-            self.load_rows(
-                state, hidden, count, TILE, lambda row: self.address(given_state, self._sample(0, first, row))
-            )
+            for given, columns in self._state_blocks("state", state):
+                self.load_rows(columns, hidden, count, TILE, self._row_of(given, 0, first))
             for t, steps in self.pieces(self.steps, _STEPS_AT_ONCE):
                 saved = self._saved(unsaved or self._activations(first, t), steps)
                 for step, rows in self._each_step(t, steps):
                     self.load_rows(
-                        self.submatrix(saved.inputs, rows), layout.inputs, count, TILE, self._input_row(step, first)
+                        self.submatrix(saved.inputs, rows),
+                        layout.inputs,
+                        count,
+                        TILE,
+                        self._row_of(Matrix("%inputs", layout.inputs), step, first),
                     )
                 self._linear(ENCODER, saved.encoded, saved.inputs, steps * TILE, relu=True)
                 self._linear(INPUT_GATES, input_gates, saved.encoded, steps * TILE)
@@ -119,29 +120,25 @@ class _Emitter(MatrixEmitter):
                         self._zero_where_episodes_start(state, step, first, count)
                     self._linear(STATE_GATES, state_gates, state, TILE)
                     this_step = _Saved(*(self.submatrix(matrix, rows) for matrix in saved))
-                    self._gates(self.submatrix(input_gates, rows), state_gates, state, this_step)
+                    self._cell(self.submatrix(input_gates, rows), state_gates, state, this_step)
 
-                self._linear(HEADS, outputs, saved.state, steps * TILE)
+                self._linear(HEADS, outputs, saved.output, steps * TILE)
                 for step, rows in self._each_step(t, steps):
                     target = self.submatrix(Matrix("%outputs", layout.outputs), self._position(step, first))
                     self._store_rows(target, self.submatrix(outputs, rows), layout.outputs, count)
-            if is_one_step:
-                self._store_rows(self.submatrix(Matrix("%new_state", hidden), first), state, hidden, count)
+            for given, columns in self._state_blocks("new_state", state) if is_one_step else ():
+                self._store_rows(self.submatrix(given, first), columns, hidden, count)
 
-    def _gates(self, input_gates: Matrix, state_gates: Matrix, state: Matrix, saved: _Saved) -> None:
+    def _cell(self, input_gates: Matrix, state_gates: Matrix, state: Matrix, saved: _Saved) -> None:
         """One step of the cell, from both shares of its gates. It replaces `state`."""
+        cell = self.layout.cell
         for load, store in self._each_vector():
-            reset = self._sigmoid(self._add(load(input_gates, 0), load(state_gates, 0)))
-            update = self._sigmoid(self._add(load(input_gates, 1), load(state_gates, 1)))
-            state_share = load(state_gates, 2)
-            new = self._tanh(self.multiply_add(reset, state_share, load(input_gates, 2)))
-            previous = load(state, 0)
-            result = self.multiply_add(update, self._subtract(previous, new), new)
-            for part, value in enumerate((reset, update, new, state_share)):
-                store(saved.gates, part, value)
-            store(saved.previous_state, 0, previous)
-            store(saved.state, 0, result)
-            store(state, 0, result)
+            old = load(state, cell.states)
+            new, kept = cell.forward(self, load(input_gates, cell.gates), load(state_gates, cell.gates), old)
+            store(saved.of_the_cell, kept)
+            store(saved.previous_state, old)
+            store(saved.output, new[:1])
+            store(state, new)
 
     def backward(self) -> None:
         """Each work item is a part of the rows, and writes a gradient of its own."""
@@ -152,7 +149,7 @@ class _Emitter(MatrixEmitter):
         d_outputs = self._scratch(height, layout.output_stride)
         d_states, d_encoded = (self._scratch(height, layout.hidden_stride) for _ in range(2))
         d_input_gates, d_state_gates = (self._scratch(height, layout.gates_stride) for _ in range(2))
-        d_carried = self._scratch(TILE, layout.hidden_stride)  # From the steps after this one.
+        d_carried = self._scratch(TILE, layout.state_stride)  # From the steps after this one.
 
         with code.loop("%begin", "%end") as part:
             gradient = self.address(Matrix("%gradients", layout.gradient_size), part)
@@ -161,7 +158,7 @@ class _Emitter(MatrixEmitter):
             end = code.i64("smin", code.i64("add", begin, rows_per_part), self.total_rows)
             with code.loop(begin, end, TILE) as first:
                 count = code.i64("smin", code.i64("sub", end, first), TILE)
-                code.zero(d_carried.pointer, 4 * TILE * layout.hidden_stride)
+                code.zero(d_carried.pointer, 4 * TILE * layout.state_stride)
                 for t, steps in self._pieces_in_reverse():
                     saved = self._saved(self._activations(first, t), steps)
                     for step, rows in self._each_step(t, steps):
@@ -175,34 +172,28 @@ class _Emitter(MatrixEmitter):
                         from_outputs, inputs_share, states_share = (
                             self.submatrix(matrix, rows) for matrix in (d_states, d_input_gates, d_state_gates)
                         )
-                        self._gate_gradients(this_step, from_outputs, d_carried, inputs_share, states_share)
+                        self._cell_gradients(this_step, from_outputs, d_carried, inputs_share, states_share)
                         self._to_inputs(STATE_GATES, d_carried, states_share, TILE, add=d_carried)
                         self._zero_where_episodes_start(d_carried, step, first, count)
 
                     self._to_inputs(INPUT_GATES, d_encoded, d_input_gates, steps * TILE, where_positive=saved.encoded)
-                    self._to_weights(HEADS, gradient, d_outputs, saved.state, steps * TILE)
+                    self._to_weights(HEADS, gradient, d_outputs, saved.output, steps * TILE)
                     self._to_weights(STATE_GATES, gradient, d_state_gates, saved.previous_state, steps * TILE)
                     self._to_weights(INPUT_GATES, gradient, d_input_gates, saved.encoded, steps * TILE)
                     self._to_weights(ENCODER, gradient, d_encoded, saved.inputs, steps * TILE)
 
-    def _gate_gradients(
-        self, saved: _Saved, d_state: Matrix, d_carried: Matrix, d_input_gates: Matrix, d_state_gates: Matrix
+    def _cell_gradients(
+        self, saved: _Saved, d_output: Matrix, d_carried: Matrix, d_input_gates: Matrix, d_state_gates: Matrix
     ) -> None:
-        """Backward through `_gates`. `d_carried` becomes the part of the gradient that goes around the gates."""
-        one = self._constant(1)
+        """Backward through `_cell`. `d_carried` becomes the part of the gradient that goes around the gates."""
+        cell = self.layout.cell
         for load, store in self._each_vector():
-            reset, update, new, state_share = (load(saved.gates, part) for part in range(4))
-            d_result = self._add(load(d_state, 0), load(d_carried, 0))
-            d_blend = self._multiply(d_result, self._subtract(one, update))
-            d_new = self._multiply(d_blend, self._subtract(one, self._multiply(new, new)))
-            d_update = self._multiply(d_blend, update, self._subtract(load(saved.previous_state, 0), new))
-            d_state_share = self._multiply(d_new, reset)
-            d_reset = self._multiply(d_state_share, state_share, self._subtract(one, reset))
-            for part, value in enumerate((d_reset, d_update, d_new)):
-                store(d_input_gates, part, value)
-            for part, value in enumerate((d_reset, d_update, d_state_share)):
-                store(d_state_gates, part, value)
-            store(d_carried, 0, self._multiply(d_result, update))
+            d_new = load(d_carried, cell.states)
+            d_new[0] = self.add(d_new[0], *load(d_output, 1))
+            kept, old = load(saved.of_the_cell, cell.saved), load(saved.previous_state, cell.states)
+            gradients = cell.backward(self, kept, old, d_new)
+            for matrix, vectors in zip((d_input_gates, d_state_gates, d_carried), gradients, strict=True):
+                store(matrix, vectors)
 
     def _linear(self, number: int, out: Matrix, inputs: Matrix, rows: int, relu: bool = False) -> None:
         layer, start = self.layout.layers[number], self.layout.packed_starts[number]
@@ -230,18 +221,29 @@ class _Emitter(MatrixEmitter):
             within = self.code.i64("sub", steps - 1, counter) if reverse else counter
             yield self.code.i64("add", t, within), self.scaled(within, TILE)
 
-    def _each_vector(self) -> Iterator[tuple[Callable[[Matrix, int], str], Callable[[Matrix, int, str], None]]]:
-        """Emits loops over a tile's hidden units. Yields their load and store, in the nth block of a matrix's row."""
+    def _each_vector(self) -> Iterator[tuple[Callable[[Matrix, int], list[str]], Callable[[Matrix, Vectors], None]]]:
+        """Emits loops over a tile's hidden units. Yields their load and store, in several blocks of a matrix's row."""
         code, hidden = self.code, self.layout.hidden
         with code.loop(0, TILE) as row, code.loop(0, hidden, self.lanes) as column:
 
-            def address(matrix: Matrix, block: int) -> str:
-                return code.offset(self.address(matrix, row, column), "f32", block * hidden)
+            def addresses(matrix: Matrix, blocks: int) -> list[str]:
+                first = self.address(matrix, row, column)
+                return [code.offset(first, "f32", block * hidden) for block in range(blocks)]
 
-            yield (
-                lambda matrix, block: code.load(self.vector, address(matrix, block)),
-                lambda matrix, block, value: code.store(self.vector, value, address(matrix, block)),
-            )
+            def load(matrix: Matrix, blocks: int) -> list[str]:
+                return [code.load(self.vector, address) for address in addresses(matrix, blocks)]
+
+            def store(matrix: Matrix, vectors: Vectors) -> None:
+                for address, vector in zip(addresses(matrix, len(vectors)), vectors, strict=True):
+                    code.store(self.vector, vector, address)
+
+            yield load, store
+
+    def _state_blocks(self, name: str, tile: Matrix) -> list[tuple[Matrix, Matrix]]:
+        """Each of the cell's states as the tensor that has this name, and as its columns of a tile."""
+        hidden = self.layout.hidden
+        blocks = range(self.layout.cell.states)
+        return [(Matrix(f"%{name}{block}", hidden), self.submatrix(tile, 0, block * hidden)) for block in blocks]
 
     def _position(self, step: Index, row: str) -> str:
         return self.code.i64("add", self.code.i64("mul", step, self.total_rows), row)
@@ -250,15 +252,15 @@ class _Emitter(MatrixEmitter):
         position = self._position(step, self.code.i64("add", first, row))
         return self.code.load("i64", self.code.offset("%samples", "i64", position))
 
-    def _input_row(self, step: Index, first: str) -> Callable[[str], str]:
-        return lambda row: self.address(Matrix("%inputs", self.layout.inputs), self._sample(step, first, row))
+    def _row_of(self, by_sample: Matrix, step: Index, first: str) -> Callable[[str], str]:
+        return lambda row: self.address(by_sample, self._sample(step, first, row))
 
     def _zero_where_episodes_start(self, tile: Matrix, step: Index, first: str, count: str) -> None:
         code = self.code
         with code.loop(0, count) as row:
             starts = code.load("i8", code.offset("%starts", "i8", self._sample(step, first, row)))
             with code.when(code(f"icmp ne i8 {starts}, 0")):
-                code.zero(self.address(tile, row), 4 * self.layout.hidden)
+                code.zero(self.address(tile, row), 4 * self.layout.cell.states * self.layout.hidden)
 
     def _store_rows(self, target: Matrix, tile: Matrix, width: int, count: str) -> None:
         with self.code.loop(0, count) as row:
@@ -276,45 +278,17 @@ class _Emitter(MatrixEmitter):
     def _scratch(self, rows: int, stride: int) -> Matrix:
         return Matrix(self.code.stack("f32", rows * stride), stride)
 
-    def _constant(self, value: float) -> str:
-        return vector_literal([float(torch.tensor(value, dtype=torch.float32, device="cpu"))] * self.lanes, "f32")
-
-    def _add(self, a: str, b: str) -> str:
-        return self.code(f"fadd {self.vector} {a}, {b}")
-
-    def _subtract(self, a: str, b: str) -> str:
-        return self.code(f"fsub {self.vector} {a}, {b}")
-
-    def _multiply(self, *factors: str) -> str:
-        return functools.reduce(lambda a, b: self.code(f"fmul {self.vector} {a}, {b}"), factors)
-
-    def _tanh(self, x: str) -> str:
-        flags = vector_type("i1", self.lanes)
-        for comparison, limit in (("ogt", self._constant(_TANH_LIMIT)), ("olt", self._constant(-_TANH_LIMIT))):
-            is_beyond = self.code(f"fcmp {comparison} {self.vector} {x}, {limit}")
-            x = self.code(f"select {flags} {is_beyond}, {self.vector} {limit}, {self.vector} {x}")
-        square = self._multiply(x, x)
-        numerator, denominator = (
-            functools.reduce(lambda total, term: self.multiply_add(total, square, term), map(self._constant, terms))
-            for terms in (_TANH_NUMERATOR, _TANH_DENOMINATOR)
-        )
-        return self.code(f"fdiv {self.vector} {self._multiply(x, numerator)}, {denominator}")
-
-    def _sigmoid(self, x: str) -> str:
-        half = self._constant(0.5)
-        return self.multiply_add(self._tanh(self._multiply(x, half)), half, half)
-
 
 @functools.cache
-def compiled(sizes: tuple[int, int, int], steps: int, machine: Machine, name: str) -> TensorFunction:
-    """One of the functions in `POINTERS`. `sizes` are those of the inputs, the state and the outputs."""
-    pointers = POINTERS[name]
-    layout = GRULayout(sizes, machine)
+def compiled(cell: Cell, sizes: tuple[int, int, int], steps: int, machine: Machine, name: str) -> TensorFunction:
+    """One of the functions that `pointers` describes. `sizes` are those of the inputs, the state and the outputs."""
+    arguments = pointers(name, cell)
+    layout = RecurrentLayout(cell, sizes, machine)
     module = Module()
-    with tensor_function.defining(module, pointers, grain=1 if name == "backward" else TILE) as code:
+    with tensor_function.defining(module, arguments, grain=1 if name == "backward" else TILE) as code:
         emitter = _Emitter(code, layout, steps)
         if name == "backward":
             emitter.backward()
         else:
             emitter.forward(is_one_step=name == "step")
-    return TensorFunction(module, machine, len(pointers), steps * layout.operations // 2)
+    return TensorFunction(module, machine, len(arguments), steps * layout.operations // 2)
