@@ -13,18 +13,20 @@ from simulacrum.learn import dqn, ppo
 from simulacrum.learn.config import DQNConfig, PPOConfig
 from simulacrum.learn.distributed import ProcessGroup
 
+from ..emulated_gpu.machine import machine
 from ..helpers import REAL_GPU, WITH_GPU, assert_same, large, no_host_waits, run_python, sized
+from ..learn.games import Body, Remembering
 
 pytestmark = pytest.mark.gpu
 
 
-def small_ppo(name, process_group=None, device="cuda"):
+def small_ppo(name, process_group=None, device="cuda", **code):
     env = simulacrum.make(name, sized(1000, 8), device=device)
     process_group = process_group or ProcessGroup(env.device)
     config = PPOConfig(
         num_envs=env.num_envs * process_group.size, horizon=sized(8, 2), epochs=1, minibatches=2, hidden=8
     )
-    learner = ppo.PPO(env, config.filled({}), process_group)
+    learner = ppo.PPO(env, config.filled({}), process_group, **code)
     learner.start()
     return learner
 
@@ -43,9 +45,19 @@ def test_the_train_command(tmp_path):
         assert result["steps"] == 768 and int(kernels.replace(",", "")) > 100 and int(graphs) == 4
 
 
-@pytest.mark.parametrize("name", ["pendulum", "leduc", large("bucket_brigade")])
-def test_replayed_rounds_never_wait_and_equal_uncaptured_ones(name, no_first_use_check):
-    captured, uncaptured = small_ppo(name), small_ppo(name)
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("pendulum", {}),
+        ("leduc", {}),
+        large("bucket_brigade", {}),
+        ("leduc", {"network": "lstm", "loss": ppo.ppo_loss}),
+        ("pendulum", {"network": Remembering, "loss": ppo.ppo_loss}),
+        large("connect_four", {"network": "cnn"}),
+    ],
+)
+def test_replayed_rounds_never_wait_and_equal_uncaptured_ones(name, code, no_first_use_check):
+    captured, uncaptured = small_ppo(name, **code), small_ppo(name, **code)
     uncaptured.collect.capturable = uncaptured.update.capturable = False
     for number in range(3):
         uncaptured.advance()
@@ -53,6 +65,20 @@ def test_replayed_rounds_never_wait_and_equal_uncaptured_ones(name, no_first_use
             captured.advance()
     assert len(captured.collect.graphs) == len(captured.update.graphs) == 1 and not uncaptured.update.graphs
     assert_same(captured.state(), uncaptured.state())
+
+
+def test_a_network_that_waits_for_the_gpu_runs_uncaptured(no_first_use_check):
+    class Branches(Body):
+        def forward(self, obs):
+            return super().forward(obs if obs.abs().max() > 0 else obs + 1)
+
+    learner = small_ppo("pendulum", network=Branches)
+    for _ in range(3):
+        learner.advance()
+    assert not learner.collect.graphs and not learner.update.graphs and learner.diagnostics()["approx_kl"] > 0
+    if not REAL_GPU:  # The emulated GPU also remembers the two waits that were tried and caught.
+        assert len(machine.faults) == 2
+        machine.faults.clear()
 
 
 def test_a_round_equals_the_cpus_where_no_network_is_involved():
