@@ -4,6 +4,7 @@ It takes an env with one discrete action and a flat observation. `simulacrum tra
 """
 
 import sys
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -28,13 +29,10 @@ def network(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
 
 
-def main(name: str = "cartpole") -> float:
-    torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    env = simulacrum.make(name, NUM_ENVS, device=device)
+def train(env: simulacrum.Env, actor: nn.Module, critic: nn.Module, rounds: int) -> Iterator[simulacrum.EpisodeStats]:
+    """Yields after each round."""
+    device = env.device
     first_obs, _ = env.reset(seed=0)
-    actor = network(first_obs.shape[1], env.interface.actions.sizes[0]).to(device)
-    critic = network(first_obs.shape[1], 1).to(device)
     parameters = [*actor.parameters(), *critic.parameters()]
     optimizer = torch.optim.Adam(parameters, LEARNING_RATE, eps=1e-5)
     stats = simulacrum.EpisodeStats(env)
@@ -54,8 +52,8 @@ def main(name: str = "cartpole") -> float:
         for t in range(HORIZON)
     ]
 
-    for iteration in range(ROUNDS):
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - iteration / ROUNDS)  # Learning-rate annealing.
+    for iteration in range(rounds):
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - iteration / rounds)  # Learning-rate annealing.
         with torch.no_grad():
             obs[0] = obs[-1]
             seeds = torch.randint(2**62, shape, device=device)
@@ -85,9 +83,18 @@ def main(name: str = "cartpole") -> float:
                 loss.backward()
                 nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM)
                 optimizer.step()
+        yield stats
 
-        if iteration % 10 == 9:
-            print(f"step {(iteration + 1) * HORIZON * NUM_ENVS:,}: return {stats.read().mean_return:.1f}")
+
+def main(name: str = "cartpole") -> float:
+    torch.manual_seed(0)
+    env = simulacrum.make(name, NUM_ENVS, device="cuda" if torch.cuda.is_available() else "cpu")
+    (inputs,) = env.interface.observation[None].shape
+    actor = network(inputs, env.interface.actions.sizes[0]).to(env.device)
+    critic = network(inputs, 1).to(env.device)
+    for done, stats in enumerate(train(env, actor, critic, ROUNDS), 1):
+        if done % 10 == 0:
+            print(f"step {done * HORIZON * NUM_ENVS:,}: return {stats.read().mean_return:.1f}")
 
     score = simulacrum.score(env, lambda obs, info: actor(obs).argmax(-1), seed=1)
     print(f"greedy return {score.team}")

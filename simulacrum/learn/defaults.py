@@ -73,7 +73,7 @@ _PPO = {
         episodes=16,
     ),
     "gymnasium": PPOConfig(steps=1_000_000, num_envs=64, horizon=64, epochs=4, learning_rate=1e-3, episodes=4096),
-    RECURRENT: PPOConfig(num_envs=256, epochs=2, gae_lambda=0.95, entropy_weight=0.01),
+    RECURRENT: PPOConfig(num_envs=256, epochs=2, minibatches=4, gae_lambda=0.95, entropy_weight=0.01),
     MIXED_BATCH: PPOConfig(
         steps=16_000_000, num_envs=256, horizon=128, minibatches=16, gae_lambda=0.95, entropy_weight=0.02, noise_hold=8
     ),

@@ -57,6 +57,7 @@ class Encoder:
 
     task: Task
     normaliser: Normaliser
+    indicators: Tensor  # The task's, on the device.
     is_flat: bool
     normalises: bool
 
@@ -78,7 +79,7 @@ class Encoder:
         if self.is_flat:
             columns = list(normalised.values())
             if len(task.indicators):
-                column, value = task.indicators.to(parts[0].device).T
+                column, value = self.indicators.T
                 columns.append(training.INDICATOR_VALUE * (1 - (parts[0][:, column] - value).abs()).clamp(min=0))
             if identity is not None:
                 columns.append(one_hot(identity, range(task.one_hot_width)))
@@ -140,7 +141,7 @@ class Encoder:
                 len(features),
                 obs=parts[-1],
                 agent_rows=rows,
-                indicators=task.indicators.to(features.device),
+                indicators=self.indicators,
                 features=features[:, start:],
                 count=len(task.indicators),
                 shared_by=task.shared_by[-1],

@@ -2,8 +2,6 @@
 
 import gc
 import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -21,11 +19,13 @@ from simulacrum.learn.defaults import defaults_for
 from simulacrum.learn.diagnostics import mean
 from simulacrum.learn.distributed import join_process_group
 from simulacrum.learn.evaluation import ScoreDetails
+from simulacrum.learn.interrupts import deferred_signals
 from simulacrum.learn.keywords import split_keywords, suggesting_names, take_own_keyword, vector_env_of
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.network_choice import as_saved, is_recurrent, loaded
 from simulacrum.learn.origin import Origin
 from simulacrum.learn.policy import Policy
+from simulacrum.learn.rollout import check_has_legal_actions
 from simulacrum.learn.runs import NEW_FOLDER, Progress, RunDir, RunFolder
 from simulacrum.learn.seats import check_agents, check_rewards_do_not_cancel
 from simulacrum.learn.tensorboard import check_tensorboard
@@ -217,7 +217,7 @@ class _Run:
         started = time.perf_counter()
         speed, earlier_seconds = self.folder.last_speed_and_seconds() if self.folder else (math.nan, 0.0)
         rounds_between_checks = 1
-        with _deferred_signals(self.saves_checkpoints) as signals:
+        with deferred_signals(self.saves_checkpoints) as signals:
             while learner.steps < total_steps:
                 line_step = self._next_line_step()
                 rounds = min(rounds_between_checks, (line_step - learner.steps) // learner.steps_per_round)
@@ -316,51 +316,9 @@ class _Run:
         try:
             yield
         except BadAction as error:
-            _check_has_legal_actions(self.learner.env)
+            check_has_legal_actions(self.learner.env)
             raise self._diverged() from error
 
     def close(self) -> None:
         if self.folder:
             self.folder.close()
-
-
-def _check_has_legal_actions(env: Env) -> None:
-    interface = env.interface
-    if not interface.masked:
-        return
-    situation = env.situation()
-    entries = situation["legal_mask"].split(list(interface.actions.sizes) or interface.actions.shape[0], 1)
-    stuck = torch.stack([~entry.any(1) for entry in entries], 1)
-    for env_id, adapter in enumerate(interface.adapters):
-        if adapter.actions.continuous:  # Its rows' masks are always empty.
-            stuck[situation["env_id"] == env_id] = False
-    if stuck.any():
-        row, entry = stuck.nonzero()[0].tolist()
-        where = f" for entry {entry} of its action" if len(entries) > 1 else ""
-        raise BadAction(
-            f"row {row} has no legal action{where}. legal_mask() must allow at least one, such as a pass, "
-            "until the episode ends"
-        )
-
-
-@contextmanager
-def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM in a list, so that the run can stop between rounds. A second Ctrl-C acts at once."""
-    received: list[int] = []
-    times: list[float] = []
-
-    def receive(number: int, frame: object) -> None:
-        times.append(time.monotonic())
-        if number == signal.SIGINT and times[-1] - times[0] > 0.5:  # A launcher may pass on the same keypress.
-            raise KeyboardInterrupt
-        received.append(number)
-
-    previous_handlers = {}
-    if enabled and threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            previous_handlers[number] = signal.signal(number, receive)
-    try:
-        yield received
-    finally:
-        for number, handler in previous_handlers.items():
-            signal.signal(number, handler)

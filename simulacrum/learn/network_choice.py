@@ -91,7 +91,7 @@ class NetworkChoice(NamedTuple):
             return WithHeads(body, example, widths, gains, 0, generator).float()
 
         seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
-        with torch_generators_seeded(seed, torch.device("cpu")):
+        with torch.device("cpu") as cpu, torch_generators_seeded(seed, cpu):
             own = self._build_own(shaped_space(task, encoder.normalises))
             return WithHeads(
                 own.to("cpu", torch.float32), example, widths, gains, task.one_hot_width, generator

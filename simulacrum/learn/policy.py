@@ -47,6 +47,8 @@ class Policy(nn.Module):
         (torch.Size([3, 2]), torch.Size([3]))
     """
 
+    indicators: Tensor
+
     def __init__(
         self,
         task: Task,
@@ -68,6 +70,7 @@ class Policy(nn.Module):
         self._normalises_observations = normalise_observations
         normalised_width = sum(task.obs_widths[key] for key in normalised_keys(task, network.takes_flat_features))
         self.obs_normaliser = Normaliser(len(task.env_names), normalised_width)
+        self.register_buffer("indicators", task.indicators, persistent=False)
 
         # Each list has an entry for each group of seats. An actor gives the values too, unless there are critics.
         has_values = not gives_q_values
@@ -89,7 +92,8 @@ class Policy(nn.Module):
 
     @property
     def encoder(self) -> Encoder:
-        return Encoder(self.task, self.obs_normaliser, self._takes_flat_features, self._normalises_observations)
+        is_flat, normalises = self._takes_flat_features, self._normalises_observations
+        return Encoder(self.task, self.obs_normaliser, self.indicators, is_flat, normalises)
 
     @property
     def is_recurrent(self) -> bool:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from simulacrum.contract.outputs import Observation
+from simulacrum.errors import BadAction
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import EpisodeStats
 from simulacrum.support.tensors import leaves, map_tensors
@@ -97,3 +99,23 @@ class Rollout:
 
 def _zeros_over_time(steps: int, like: Tensor) -> Tensor:
     return like.new_zeros((steps, *like.shape))
+
+
+def check_has_legal_actions(env: Env) -> None:
+    """Raises if some row has an entry of its action with no legal choice."""
+    interface = env.interface
+    if not interface.masked:
+        return
+    situation = env.situation()
+    entries = situation["legal_mask"].split(list(interface.actions.sizes) or interface.actions.shape[0], 1)
+    stuck = torch.stack([~entry.any(1) for entry in entries], 1)
+    for env_id, adapter in enumerate(interface.adapters):
+        if adapter.actions.continuous:  # Its rows' masks are always empty.
+            stuck[situation["env_id"] == env_id] = False
+    if stuck.any():
+        row, entry = stuck.nonzero()[0].tolist()
+        where = f" for entry {entry} of its action" if len(entries) > 1 else ""
+        raise BadAction(
+            f"row {row} has no legal action{where}. legal_mask() must allow at least one, such as a pass, "
+            "until the episode ends"
+        )

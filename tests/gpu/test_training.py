@@ -24,7 +24,7 @@ def small_ppo(name, process_group=None, device="cuda", **code):
     env = simulacrum.make(name, sized(1000, 8), device=device)
     process_group = process_group or ProcessGroup(env.device)
     config = PPOConfig(
-        num_envs=env.num_envs * process_group.size, horizon=sized(8, 2), epochs=1, minibatches=2, hidden=8
+        num_envs=env.num_envs * process_group.size, horizon=sized(8, 2), epochs=1, minibatches=2, hidden=8, indicators=2
     )
     learner = ppo.PPO(env, config.filled({}), process_group, **code)
     learner.start()
