@@ -58,7 +58,7 @@ class ActorCritic(nn.Module):
         actor = self.actor = Actor(policy, group, chosen_actions, config.seed, learner.rows.start)
         self.critic_engine = engine_for(policy.critics[group]) if policy.critics else None
         self.networks = [policy.actors[group], *policy.critics[group : group + 1]]
-        self.sync_weights = in_turn(*(engine.sync_weights for engine in (actor.engine, self.critic_engine) if engine))
+        self.engines = [engine for engine in (actor.engine, self.critic_engine) if engine]
 
         steps = config.horizon
         zeros = actor.log_prob.new_zeros
@@ -282,10 +282,9 @@ class ActorCritic(nn.Module):
         if actor.memory is not None:
             players = self.rollout.seen["player"].flatten() if task.turn_based else None
             history = History(self.config.horizon, self.first_state, self.starts.flatten(), players)
-        engines = [engine for engine in (actor.engine, self.critic_engine) if engine]
         passes = [
             engine.bind_passes(self.inputs, samples, outputs, output_gradient, gradient, history)
-            for engine, (outputs, output_gradient), gradient in zip(engines, scratch, gradients, strict=True)
+            for engine, (outputs, output_gradient), gradient in zip(self.engines, scratch, gradients, strict=True)
         ]
         head, head_gradient = scratch[0][..., : task.action_head.width]
         values, value_gradient = scratch[-1][..., -task.num_values :]

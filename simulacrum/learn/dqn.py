@@ -176,7 +176,7 @@ class DQNAgent(Agent):
             loss_gradient,
             backward,
             self.optimizer.bind_step([n], self.config.max_grad_norm, process_group),
-            online_engine.sync_weights,
+            online_engine.bind_sync(self.optimizer.weights),
         )
         self._update = Graphed(update, device)
         shuffle_key = self._actions.new_zeros(1)

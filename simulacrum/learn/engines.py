@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from simulacrum.learn.graphs import Call, users_code
+from simulacrum.learn.graphs import Call, do_nothing, users_code
 from simulacrum.learn.heads import State, WithHeads
 from simulacrum.learn.inputs import Inputs, NetworkInput, Shaped, Unencoded, take
 from simulacrum.learn.memory import History, Memory, copy_state, restarted
@@ -43,6 +43,10 @@ class Engine(ABC):
 
         For a recurrent network, `rows` are the samples of some whole rows of `history`, in order of time.
         """
+
+    def bind_sync(self, flat_weights: Tensor) -> Call:
+        """A quicker `sync_weights`, for as long as the network's parameters are views of this tensor, in order."""
+        return do_nothing
 
     def sync_weights(self) -> None:  # noqa: B027
         """Must follow any change to the network's weights, since an engine may keep a copy of them."""

@@ -46,11 +46,19 @@ class _Native(Engine):
         self.gradient_indices = gradient_indices
         self.packed = torch.empty(len(weight_indices), dtype=torch.float32, device="cpu")
         self.flat_weights = self.packed.new_empty(int(weight_indices.max()) + 1)
-        self._pack = training.pack_weights.bind(
-            len(self.packed), packed=self.packed, weight_indices=weight_indices, weights=self.flat_weights
-        )
+        self.weight_indices = weight_indices
+        self._pack = self._bind_packing(self.flat_weights)
         self._all_rows = torch.arange(0, device="cpu")
         self._scratch_tensors: dict[tuple[object, ...], Tensor] = {}
+
+    def bind_sync(self, flat_weights: Tensor) -> Call:
+        return self._bind_packing(flat_weights)
+
+    def _bind_packing(self, weights: Tensor) -> Call:
+        packed = self.packed
+        return training.pack_weights.bind(
+            len(packed), packed=packed, weight_indices=self.weight_indices, weights=weights
+        )
 
     def _sync(self, tensors: Sequence[Tensor]) -> None:
         with torch.no_grad():
@@ -129,6 +137,9 @@ class NativeMLP(_Native):
     def sync_weights(self) -> None:
         with torch.no_grad():
             self._sync(self._parameters if self.network.embedding is None else self.network.folded_parameters())
+
+    def bind_sync(self, flat_weights: Tensor) -> Call:
+        return super().bind_sync(flat_weights) if self.network.embedding is None else self.sync_weights
 
     def bind_prediction(
         self, inputs: Inputs, rows: Tensor | None, out: Tensor, state: State = (), new_state: State = ()

@@ -35,6 +35,7 @@ class Adam(nn.Module):
         self.sizes = [sum(x.numel() for x in trainable(network)) for network in networks]
         self.gradient = torch.zeros_like(self.weights)
         self.gradients = self.gradient.split(self.sizes)
+        self.weights_by_network = self.weights.split(self.sizes)
         self.register_buffer("first_moment", torch.zeros_like(self.weights))
         self.register_buffer("second_moment", torch.zeros_like(self.weights))
         self.register_buffer("schedule", self.weights.new_zeros(6, dtype=torch.float64))
@@ -63,7 +64,7 @@ class Adam(nn.Module):
         calls.append(training.advance_schedule.bind(1, schedule=self.schedule))
         for count, weights, gradient, first_moment, second_moment in zip(
             samples,
-            self.weights.split(self.sizes),
+            self.weights_by_network,
             self.gradients,
             self.first_moment.split(self.sizes),
             self.second_moment.split(self.sizes),

@@ -18,7 +18,7 @@ from simulacrum.learn.actor_critic import ActorCritic
 from simulacrum.learn.config import LEARNER, PPOConfig
 from simulacrum.learn.diagnostics import ppo_diagnostics
 from simulacrum.learn.distributed import ProcessGroup
-from simulacrum.learn.graphs import Graphed
+from simulacrum.learn.graphs import Graphed, in_turn
 from simulacrum.learn.learner import Learner
 from simulacrum.learn.loop import Progress, Result
 from simulacrum.learn.network_choice import Network, NetworkChoice
@@ -195,8 +195,7 @@ def update(learner: "PPO") -> None:
                 else:
                     minibatch.backward()
             learner.optimizer_step()
-            for group in groups:
-                group.sync_weights()
+            learner.sync_weights()
 
     learner.update_statistics()  # Last, so that the update has seen the inputs that the rollout saw.
 
@@ -294,8 +293,7 @@ class PPO(Learner[PPOConfig]):
     def load_shared_state(self, state: Mapping[str, Tensor]) -> None:
         load_exactly(self.shared_state(), state)
         self.optimizer.set_annealing(self.config.learning_rate, self._total_updates())
-        for group in self.groups:
-            group.sync_weights()
+        self.sync_weights()
 
     def forget_episodes(self) -> None:
         for group in self.groups:
@@ -305,6 +303,9 @@ class PPO(Learner[PPOConfig]):
         config = self.config
         networks = [network for group in self.groups for network in group.networks]
         self.optimizer = Adam(networks, config.learning_rate, self._total_updates())
+        engines = [engine for group in self.groups for engine in group.engines]
+        weights = self.optimizer.weights_by_network
+        self.sync_weights = in_turn(*(engine.bind_sync(x) for engine, x in zip(engines, weights, strict=True)))
         gradients = iter(self.optimizer.gradients)
         bound = [group.bind_minibatches([next(gradients) for _ in group.networks]) for group in self.groups]
         self._shuffles = [shuffle for shuffle, _ in bound]

@@ -58,8 +58,7 @@ def sharpened(learner):
     """A new policy is nearly uniform, whatever it is given. This one depends on its inputs."""
     generator = torch.Generator().manual_seed(0)
     learner.optimizer.weights += 0.2 * torch.randn(len(learner.optimizer.weights), generator=generator)
-    for group in learner.groups:
-        group.sync_weights()
+    learner.sync_weights()
     return learner
 
 
