@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import logging
+import site
 import sys
 import weakref
 from collections import UserDict, UserList, deque
@@ -21,6 +22,7 @@ from simulacrum.rules.batched import BatchedEnv
 PLAIN_TYPES = frozenset((type(None), bool, int, float, complex, str, bytes))
 
 _LIBRARIES = frozenset((*sys.stdlib_module_names, "torch", "numpy", "gymnasium", "simulacrum"))
+_SITE_PACKAGES = (*site.getsitepackages(), site.getusersitepackages())
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque, functools.partial, np.ndarray)
 # Library classes whose attributes hold whatever the user puts there.
 _NAMESPACES = (SimpleNamespace, UserDict, UserList, nn.Module)
@@ -125,7 +127,8 @@ class Variables:
     """Every variable that a step, a reset or an observation may use, whether or not a call has come to it yet.
 
     Those are the rules' attributes; the globals and closures of each function that can be reached from the hooks; and
-    the members of reachable classes and modules whose names appear in such a function.
+    the members of reachable classes and modules whose names appear in such a function. The code of an installed package
+    is not followed, unless the rules come from it: that leads to all the state of a test runner or a logger.
     """
 
     def __init__(self, rules: object) -> None:
@@ -135,6 +138,7 @@ class Variables:
         self._seen: dict[int, object] = {id(rules): rules}
         self._namespaces: dict[int, Mapping[str, object]] = {}  # By the id of the class or module.
         self._taken: set[tuple[int, str]] = set()
+        self._own_packages = {base.__module__.partition(".")[0] for base in type(rules).__mro__}
         self._opened: set[int] = set()
         self._attributes = attributes_of(rules)
         self._waiting = deque(self._attributes.items())
@@ -162,8 +166,15 @@ class Variables:
                 self._add_class(value)
         self.found.append((name, root, reached))
 
+    def _is_followed(self, module_variables: Mapping[str, object]) -> bool:
+        return not is_library(module_variables.get("__name__")) and not self._is_installed(module_variables)
+
+    def _is_installed(self, module_variables: Mapping[str, object]) -> bool:
+        package = str(module_variables.get("__name__")).partition(".")[0]
+        return package not in self._own_packages and str(module_variables.get("__file__")).startswith(_SITE_PACKAGES)
+
     def _add_function(self, function: FunctionType) -> None:
-        if is_library(function.__globals__.get("__name__")):
+        if not self._is_followed(function.__globals__):
             return
         names, global_names, imports = _names_in(function.__code__)
         self.names |= names
@@ -177,12 +188,13 @@ class Variables:
                     self._add_module(module)
 
     def _add_module(self, module: ModuleType) -> None:
-        if not is_library(getattr(module, "__name__", "")):
+        if self._is_followed(vars(module)):
             self._namespaces[id(module)] = vars(module)
 
     def _add_class(self, cls: type) -> None:
         for base in cls.__mro__:
-            if not is_library_class(base) and id(base) not in self._namespaces:
+            is_installed = self._is_installed(getattr(sys.modules.get(base.__module__), "__dict__", {}))
+            if not is_library_class(base) and not is_installed and id(base) not in self._namespaces:
                 members = self._namespaces[id(base)] = vars(base)
                 # Operators call these with no name in the code.
                 special = [name for name, x in members.items() if name.startswith("__") and inspect.isfunction(x)]

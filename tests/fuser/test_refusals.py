@@ -19,6 +19,7 @@ from gymnasium.spaces import Discrete
 import simulacrum
 from simulacrum import BatchedEnv, FusionError
 from simulacrum.fuser.tracing import trace
+from simulacrum.rules.reachable import Variables
 
 from ..helpers import assert_matches_torch
 
@@ -635,6 +636,15 @@ def test_rules_may_assert_that_a_tensor_is_contiguous():
         return self.x[:, 0]
 
     assert simulacrum.make(type("Asserts", (Plain,), {"reward": reward}), 50).backend == "simd"
+
+
+def test_the_variables_of_an_installed_package_are_not_searched():
+    def reward(self, actions):
+        assert actions is not None  # pytest rewrites this into calls of its own modules.
+        return self.x[:, 0]
+
+    found = Variables(type("Asserts", (Plain,), {"reward": reward})(2)).found
+    assert not [x for _, _, reached in found for x in reached if isinstance(x, pytest.Config)]
 
 
 def test_a_nan_that_is_stored_again_is_no_change():
