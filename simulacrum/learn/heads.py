@@ -33,7 +33,9 @@ class WithHeads(nn.Module):
         self.is_recurrent = hasattr(body, "initial_state")
         self.width = sum(widths)
         # Dropout and the like are on only in updates, and never in a part that the user has put in eval mode.
-        self.trains = [name for name, module in self.named_modules() if module.training]
+        training = {name: module for name, module in self.named_modules() if module.training}
+        body.train()  # The network's own `train` may keep some parts in eval mode.
+        self.trains = [name for name, module in training.items() if module.training]
         body.eval()
         with torch.no_grad():
             features = self._checked_features(example)
@@ -79,11 +81,11 @@ class WithHeads(nn.Module):
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(f"{name} has initial_state, so its forward(obs, state) must return (features, state)")
             features, new_state = result
-            shapes = [[x.shape for x in each] for each in (state, self._as_tuple(new_state, batch, "forward"))]
-            if shapes[0] != shapes[1] or isinstance(new_state, Tensor) != self._state_is_one_tensor:
-                raise TypeError(
-                    f"{name}.forward must return a state like initial_state's, {shapes[0]}; got {shapes[1]}"
-                )
+            # The state is kept in tensors like the first, so another dtype would be rounded at every step.
+            first = _described(state, self._state_is_one_tensor)
+            after = _described(self._as_tuple(new_state, batch, "forward"), isinstance(new_state, Tensor))
+            if after != first:
+                raise TypeError(f"{name}.forward must return a state like initial_state's, {first}; got {after}")
         else:
             features = self.body(obs)
         if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != batch:
@@ -103,6 +105,11 @@ class WithHeads(nn.Module):
                 f"with the batch first; for B = {batch} it gave {got}"
             )
         return parts
+
+
+def _described(state: State, is_one_tensor: bool) -> str:
+    parts = ", ".join(f"{str(part.dtype).removeprefix('torch.')}{list(part.shape)}" for part in state)
+    return parts if is_one_tensor else f"({parts})"
 
 
 def _observation(inputs: NetworkInput) -> Tensor | dict[str, Tensor]:

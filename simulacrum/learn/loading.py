@@ -49,7 +49,9 @@ def load_policy(checkpoint: str | Path | Checkpoint, env: Env, network: Network 
     with torch.inference_mode(False):
         task = Task.of(env.interface, saved.config.indicators).with_members(saved.members)
         _check_adapters(saved, env)
-        policy = LEARNERS[saved.algorithm].new_policy(task, saved.config, torch.Generator(), network)
+        # The run's seed, since a network may draw tensors that its state_dict lacks, such as a random projection.
+        generator = torch.Generator().manual_seed(saved.config.seed)
+        policy = LEARNERS[saved.algorithm].new_policy(task, saved.config, generator, network)
         misfit = f"the policy was trained on {saved.spaces or 'other spaces'}, and {env.name} has {task.spaces}"
         try:
             load_exactly(policy.state_dict(prefix="policy."), saved.tensors)

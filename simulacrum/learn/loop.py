@@ -28,7 +28,7 @@ from simulacrum.learn.policy import Policy
 from simulacrum.learn.rollout import check_has_legal_actions
 from simulacrum.learn.runs import NEW_FOLDER, Progress, RunDir, RunFolder
 from simulacrum.learn.seats import check_agents, check_rewards_do_not_cancel
-from simulacrum.learn.tensorboard import check_tensorboard
+from simulacrum.learn.tensorboard import can_continue_events, check_tensorboard
 from simulacrum.runtime.env import Env
 from simulacrum.runtime.episodes import Summary
 from simulacrum.runtime.factory import EnvSource, make
@@ -79,6 +79,8 @@ def train(
     **options: Any,
 ) -> Result:
     """Trains any algorithm. `ppo.train` describes the arguments."""
+    if isinstance(resume, bool):
+        raise TypeError(f"resume is the folder of the run to continue, or None for a new run; got {resume}")
     env = registry.pinned(env)  # Editing the rules' file during a run must not change the game that is scored.
     code = {name: take_own_keyword(env, options, name) for name in ("network", "loss")}
     code["network"] = loaded(code["network"])
@@ -101,6 +103,10 @@ def train(
             with suggesting_names(env, config, options):
                 recurrent = is_recurrent(code["network"])
                 filled = config.filled(defaults_for(config.algorithm, env, options, config.num_envs, recurrent))
+            if isinstance(config, PPOConfig) and isinstance(filled, PPOConfig) and config.minibatches is None:
+                # A default must fit the sizes that the user chose. A recurrent network takes whole rows.
+                most = filled.num_envs // process_group.size * (1 if recurrent else filled.horizon)
+                filled = filled.replace(minibatches=max(1, min(filled.minibatches, most)))
 
         rows = process_group.rows_of(filled.num_envs)
         first_row = options.pop("first_row", 0) + rows.start
@@ -189,7 +195,7 @@ class _Run:
             self.folder = RunFolder.open(run_dir, resume, self.learner.env.name, self.learner.steps)
             if self.folder:
                 self.folder.write_config(self._resolved_config())
-                if tensorboard:
+                if tensorboard or can_continue_events(self.folder.path):
                     self.folder.add_tensorboard()
             return b"saving" if self.folder else b""
 
@@ -203,6 +209,7 @@ class _Run:
             "env": learner.env.name,
             "env_options": self.origin.described,
             "network": learner.policy.network_name,
+            **self.origin.function_names,
             **learner.config.given(),
             "device": str(learner.env.device),
             "backend": learner.env.backend,
@@ -308,6 +315,8 @@ class _Run:
 
     def _diverged(self) -> Diverged:
         advice = "Lower learning_rate, or look for a NaN or an infinity in the env's observations and rewards"
+        if self.learner.runs_users_code:
+            advice += ", and in your own network or loss"
         return Diverged(f"{self._stop_message('training diverged')}. {advice}")
 
     @contextmanager

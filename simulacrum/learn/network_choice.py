@@ -1,7 +1,9 @@
 """What `network=` may be, and the modules that each choice gives."""
 
 import copy
+import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -37,7 +39,11 @@ def loaded(network: Network) -> Network:
 
 
 def is_recurrent(network: Network) -> bool:
-    return network in _CELLS if isinstance(network, str) else hasattr(network, "initial_state")
+    return network in _CELLS if isinstance(network, str) else hasattr(_unwrapped(network), "initial_state")
+
+
+def _unwrapped(network: object) -> object:
+    return _unwrapped(network.func) if isinstance(network, partial) else network
 
 
 def as_saved(saved_name: str, given: Network) -> Network:
@@ -51,11 +57,12 @@ def as_saved(saved_name: str, given: Network) -> Network:
             )
         return given
     if given is not None and given != saved_name:
-        raise ValueError(f"the run has network = {saved_name}, and cannot go on with {_name_of(given)}")
+        raise ValueError(f"the run has network = {saved_name}, and cannot go on with {name_of(given)}")
     return saved_name
 
 
-def _name_of(network: object) -> str:
+def name_of(network: object) -> str:
+    network = _unwrapped(network)
     return network if isinstance(network, str) else getattr(network, "__name__", type(network).__name__)
 
 
@@ -68,7 +75,7 @@ class NetworkChoice(NamedTuple):
         network = loaded(network)
         if network is None:
             return cls("cnn" if any(part.is_image for part in task.obs_parts.values()) else "mlp")
-        return cls(network) if isinstance(network, str) else cls(_OWN + _name_of(network), network)
+        return cls(network) if isinstance(network, str) else cls(_OWN + name_of(network), network)
 
     @property
     def takes_flat_features(self) -> bool:
@@ -92,10 +99,18 @@ class NetworkChoice(NamedTuple):
 
         seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
         with torch.device("cpu") as cpu, torch_generators_seeded(seed, cpu):
-            own = self._build_own(shaped_space(task, encoder.normalises))
-            return WithHeads(
-                own.to("cpu", torch.float32), example, widths, gains, task.one_hot_width, generator
-            ).float()
+            space = shaped_space(task, encoder.normalises)
+            own = self._build_own(space).to("cpu", torch.float32)
+            try:
+                network = WithHeads(own, example, widths, gains, task.one_hot_width, generator).float()
+            except RuntimeError as error:
+                error.add_note(
+                    f"{name_of(self.own)} was converted to float32, and then called on {_EXAMPLE_ROWS} observations "
+                    f"from {space} to find the size of its features."
+                )
+                raise
+        _make_savable(own)
+        return network
 
     def critic(self, encoder: Encoder, hidden: int, generator: torch.Generator) -> nn.Module:
         return self._separate(encoder, hidden, encoder.task.num_values, 1.0, generator)
@@ -112,10 +127,37 @@ class NetworkChoice(NamedTuple):
 
     def _build_own(self, space: Space) -> nn.Module:
         assert self.own is not None
-        module = copy.deepcopy(self.own) if isinstance(self.own, nn.Module) else self.own(space)
+        if isinstance(self.own, nn.Module):
+            return _copy_of(self.own)
+        try:
+            inspect.signature(self.own).bind(space)
+        except TypeError as error:
+            raise TypeError(
+                f"{name_of(self.own)} is called with one argument, the observation space, and does not fit that: "
+                f"{error}. Give it that parameter, bind any others with functools.partial, or pass an instance"
+            ) from None
+        module = self.own(space)
         if not isinstance(module, nn.Module):
-            raise TypeError(f"network must give an nn.Module, and {_name_of(self.own)} gave {type(module).__name__}")
+            raise TypeError(f"network must give an nn.Module, and {name_of(self.own)} gave {type(module).__name__}")
         return module
+
+
+def _make_savable(module: nn.Module) -> None:
+    """A checkpoint holds only tensors, and is loaded in place, which an expanded tensor does not allow."""
+    for name, x in module.state_dict(keep_vars=True).items():
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(
+                f"a checkpoint holds only tensors, and {type(module).__name__}'s state_dict has a "
+                f"{type(x).__name__} as {name!r}; keep that state in buffers"
+            )
+        if 0 in x.stride():
+            x.data = x.data.contiguous()
+
+
+def _copy_of(module: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses a module that keeps a result with its autograd graph, as `weight_norm` does."""
+    kept = [x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)]
+    return copy.deepcopy(module, {id(x): x.detach().clone() for x in kept if not x.is_leaf})
 
 
 def _example_batch(task: Task) -> tuple[object, torch.Tensor, torch.Tensor | None]:

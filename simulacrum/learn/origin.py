@@ -13,6 +13,7 @@ from simulacrum.contract.actions import as_literal, discrete_space
 from simulacrum.learn import fingerprints
 from simulacrum.learn.fingerprints import Fingerprint, fingerprint
 from simulacrum.learn.keywords import rules_of, vector_env_of
+from simulacrum.learn.network_choice import name_of
 from simulacrum.runtime.env import Env
 
 # Keywords for `make` that may differ when a run resumes.
@@ -32,6 +33,7 @@ class Origin:
         own = {name: value for name, value in own.items() if name not in _ENGINE_OPTIONS}
         # Every option as JSON data, in which a function is only its name.
         self.described = {name: state_dict.as_data(value) for name, value in own.items()}
+        self.function_names = {name: name_of(code[name]) for name in ("loss", BEFORE_ROUND) if code.get(name)}
 
         self._objects = {name: value for name, value in own.items() if name not in self.literals}
         self._objects[_RULES] = _rules_in(source)

@@ -1,8 +1,10 @@
 """A loss that is written in plain torch: what it is given, and how its gradient reaches the networks."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +57,7 @@ class OwnLoss:
         self.function = function
         self.config = config
         self.totals: dict[str, Tensor] = {}  # For each figure to log: its sum over the latest epoch, and the count.
+        self._is_first_call = True
 
     def begin_epoch(self) -> None:
         for total in self.totals.values():
@@ -69,6 +72,9 @@ class OwnLoss:
             loss = self._checked(users_code(lambda: self.function(batch, self.config)))
             # The optimiser takes sums over the samples.
             sources = [head, values, *(parameter for each in parameters for parameter in each)]
+            if self._is_first_call:
+                self._is_first_call = False
+                _warn_of_untrained_parameters(loss, sources)
             head_gradient, value_gradient, *direct = torch.autograd.grad(loss * len(head), sources, allow_unused=True)
         for target, gradient in ((bound.head_gradient, head_gradient), (bound.value_gradient, value_gradient)):
             target.copy_(torch.zeros_like(target) if gradient is None else gradient)
@@ -86,12 +92,36 @@ class OwnLoss:
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             got = f"{list(loss.shape)}, requires_grad={loss.requires_grad}" if isinstance(loss, Tensor) else repr(loss)
             raise TypeError(f"loss must give one number that has a gradient, such as a mean over the batch; got {got}")
+        if not isinstance(figures, Mapping):
+            raise TypeError(f"loss must give its figures by name, as in (loss, {{'kl': kl}}); got {figures!r}")
         for name, figure in figures.items():
+            if not isinstance(figure, SupportsFloat):
+                raise TypeError(f"the loss's figure {name!r} must be a number or a tensor; got {figure!r}")
             if name not in self.totals:
                 self.totals[name] = loss.new_zeros(2, dtype=torch.float64)
-            self.totals[name][0] += figure.detach().double().mean() if isinstance(figure, Tensor) else figure
+            self.totals[name][0] += figure.detach().double().mean() if isinstance(figure, Tensor) else float(figure)
             self.totals[name][1] += 1
         return loss
+
+
+def _warn_of_untrained_parameters(loss: Tensor, trained: Sequence[Tensor]) -> None:
+    """An auxiliary head that the loss holds would otherwise keep its first weights unnoticed."""
+    trained_ids = {id(x) for x in trained}
+    nodes, visited = [loss.grad_fn], set()
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in visited:
+            continue
+        visited.add(node)
+        nodes += [earlier for earlier, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in trained_ids:
+            warnings.warn(
+                f"the loss uses a parameter of shape {list(leaf.shape)} that is not in batch.networks, so it is not "
+                "trained. To train it, make it part of your network. If it is meant to stay fixed, freeze it",
+                stacklevel=2,
+            )
+            return
 
 
 def _minibatch(group: ActorCritic, samples: Tensor, head: Tensor, values: Tensor) -> Minibatch:

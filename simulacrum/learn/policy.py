@@ -186,11 +186,13 @@ class Policy(nn.Module):
     @uncompiled
     def forward(self, obs: Observation, info: Mapping[str, Any] | None = None) -> Tensor:
         first = self._first_part(obs)
-        # The address tells whether the policy has been moved since its kernels were bound.
-        key = first.shape, first.dtype, first.device, self.greedy, self.obs_normaliser.inverse_std.data_ptr()
+        # The addresses tell whether the policy has been moved, or given other tensors, since its kernels were bound.
+        addresses = [x.data_ptr() for x in (self.obs_normaliser.inverse_std, *self.actors.parameters())]
+        key = first.shape, first.dtype, first.device, self.greedy, *addresses
         with torch.inference_mode(False), torch.no_grad():
             if self._inference is None or self._inference.key != key:
                 self._check_batch(obs)
+                self._check_dtypes()
                 self._inference = _Inference(self, obs, len(first), first.device, key)
             return self._inference.act(obs, info or {})
 
@@ -204,6 +206,7 @@ class Policy(nn.Module):
         task = self.task
         first = self._first_part(obs)
         self._check_batch(obs)
+        self._check_dtypes()
         n, device = len(first), first.device
         seen = {name: _from_info(info or {}, name, shape) for name, (shape, _) in self._needed_info(n).items()}
         if task.is_mixed:
@@ -260,6 +263,12 @@ class Policy(nn.Module):
         if first.device != device:
             raise ValueError(f"obs is on {first.device}, but the policy is on {device}")
         return first
+
+    def _check_dtypes(self) -> None:
+        """The kernels would read and write any other type as if it were float32."""
+        for x in (self.obs_normaliser.inverse_std, *self.parameters()):
+            if x.is_floating_point() and x.dtype != torch.float32:
+                raise TypeError(f"a policy runs only in float32, and this one has been converted to {x.dtype}")
 
     def _check_batch(self, obs: Observation) -> None:
         task = self.task

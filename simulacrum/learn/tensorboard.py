@@ -1,5 +1,6 @@
 """A run's log as TensorBoard events."""
 
+import importlib.util
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,11 @@ def check_tensorboard(has_folder: bool) -> None:
     if not has_folder:
         raise ValueError("tensorboard=True writes into the run's folder, so it needs run_dir")
     optional("tensorboard", "tensorboard")
+
+
+def can_continue_events(folder: Path) -> bool:
+    """A resumed run goes on writing the events that it began, wherever TensorBoard is installed."""
+    return any(folder.glob("events.out.tfevents.*")) and importlib.util.find_spec("tensorboard") is not None
 
 
 class EventWriter:

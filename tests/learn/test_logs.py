@@ -123,6 +123,8 @@ def test_tensorboard_gets_the_log(tmp_path):
     assert set(events.Tags()["scalars"]) == reports[0].as_dict().keys() - {"steps"}
     expected = [(x.steps, pytest.approx(x.diagnostics["entropy"])) for x in reports]
     assert [(event.step, event.value) for event in events.Scalars("entropy")] == expected
+    ppo.train(Clock, resume=tmp_path, steps=96, backend="torch")
+    assert [event.step for event in events.Reload().Scalars("entropy")] == [32, 64, 96]
     with pytest.raises(ValueError, match="needs run_dir"):
         ppo.train(Clock, TINY, tensorboard=True)
 
