@@ -74,4 +74,4 @@ def check_seen(name: str, given: object, spec: TensorSpec, n: int, device: torch
 
 
 def _kind_of(value: object) -> object:
-    return getattr(value, "dtype", type(value).__name__)
+    return value.dtype if isinstance(value, Tensor) else type(value).__name__

@@ -171,19 +171,21 @@ def test_a_truncation_is_valued_with_the_state_from_before_the_reset():
 
 def test_each_seat_has_a_memory_of_its_own():
     rules = variant(
-        max_steps=5, player_to_move=lambda self: self.t % 2, reward=lambda self, a: a[:, None].expand(-1, 2).float()
+        max_steps=5,
+        player_to_move=lambda self: self.t % 3 // 2,
+        reward=lambda self, a: a[:, None].expand(-1, 2).float(),
     )
     env = simulacrum.make(rules, 12, backend="torch")
     learner = counting(env)
-    assert learner.groups[0].values[:, 0, 0].tolist() == [1, 2, 2, 3, 1, 1, 2]
-    assert learner.groups[0].final_values[learner.rollout.truncated].unique().tolist() == [3]
+    assert learner.groups[0].values[:, 0, 0].tolist() == [2, 1, 3, 4, 1, 2, 1]
+    assert learner.groups[0].final_values[learner.rollout.truncated].unique().tolist() == [2]
 
     policy, seen = learner.policy, []
     obs, info = env.reset(seed=0)
     for _ in range(4):
         seen.append(policy.value(obs, info)[0].item())
         obs, *_, info = env.step(policy(obs, info))
-    assert seen == [1, 1, 2, 2]
+    assert seen == [1, 2, 1, 3]
 
 
 def test_a_policy_remembers_until_it_is_reset():
