@@ -135,8 +135,7 @@ class NativeMLP(_Native):
         self.sync_weights()
 
     def sync_weights(self) -> None:
-        with torch.no_grad():
-            self._sync(self._parameters if self.network.embedding is None else self.network.folded_parameters())
+        self._sync(self._parameters if self.network.embedding is None else self.network.folded_parameters())
 
     def bind_sync(self, flat_weights: Tensor) -> Call:
         return super().bind_sync(flat_weights) if self.network.embedding is None else self.sync_weights
