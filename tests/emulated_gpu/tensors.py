@@ -4,7 +4,7 @@
 `_Operators`, which sees the ATen operators underneath, and applies CUDA's rules to them.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from simulacrum.support.tensor_memory import tensors_in
 from simulacrum.support.torch_internals import DispatchMode
 
 from .machine import PINNED, Graph, machine
@@ -54,16 +55,8 @@ def _gpu_of(value: object) -> int | None:
     return None if place == PINNED else place
 
 
-def _tensors_in(values: object) -> Iterator[Tensor]:
-    if isinstance(values, Tensor):
-        yield values
-    elif isinstance(values, list | tuple):
-        for value in values:
-            yield from _tensors_in(value)
-
-
 def _gpus_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[int]:
-    return {gpu for tensor in _tensors_in([args, *kwargs.values()]) if (gpu := _gpu_of(tensor)) is not None}
+    return {gpu for tensor in tensors_in([args, *kwargs.values()]) if (gpu := _gpu_of(tensor)) is not None}
 
 
 def _destination(device: torch.device | str | Tensor) -> int:
@@ -156,14 +149,14 @@ class _Operators(DispatchMode):
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        inputs, gpus = list(_tensors_in([args, *kwargs.values()])), _gpus_in(args, kwargs)
+        inputs, gpus = list(tensors_in([args, *kwargs.values()])), _gpus_in(args, kwargs)
         if gpus:
             _check_devices(func, args, kwargs, gpus)
         run = _as_on_cuda(func, args, kwargs) if gpus else func
         result = run(*args, **kwargs)
 
         held = {id(tensor.untyped_storage()) for tensor in inputs}
-        outputs = list(_tensors_in(result))
+        outputs = list(tensors_in(result))
         fresh = [at for at, tensor in enumerate(outputs) if id(tensor.untyped_storage()) not in held]
         is_transfer = func.overloadpacket in (aten._to_copy, aten.to) or "_like" in func.__name__
         if self.destination == _HOST or (inputs and not gpus and not is_transfer):
@@ -182,7 +175,7 @@ class _Operators(DispatchMode):
 def _check_devices(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], gpus: set[int]) -> None:
     name = func.overloadpacket.__name__
     if name == "copy_":
-        on_host = [tensor for tensor in _tensors_in(args[:2]) if _gpu_of(tensor) is None]
+        on_host = [tensor for tensor in tensors_in(args[:2]) if _gpu_of(tensor) is None]
         non_blocking = len(args) > 2 and args[2]
         if on_host and not (non_blocking and (machine.capture is None or _place(on_host[0]) == PINNED)):
             machine.host_waits("a copy between the host and the GPU")
@@ -190,7 +183,7 @@ def _check_devices(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
         _check_indexing(*args[:3])
     elif name not in _MAY_MIX_DEVICES:
         written = args[0] if name.endswith("_") and not name.endswith("__") else kwargs.get("out")
-        on_host = [tensor for tensor in _tensors_in([args, *kwargs.values()]) if _gpu_of(tensor) is None]
+        on_host = [tensor for tensor in tensors_in([args, *kwargs.values()]) if _gpu_of(tensor) is None]
         if len(gpus) > 1 or any(tensor.dim() or tensor is written for tensor in on_host):
             raise RuntimeError(f"Expected all tensors to be on the same device ({func})")
         if name in _WAIT_FOR_THE_GPU or (name == "repeat_interleave" and kwargs.get("output_size") is None):
@@ -245,7 +238,7 @@ def _record(
     args, kwargs, fresh = tree_map_only(Tensor, by_address, (args, kwargs, fresh))
 
     def work() -> None:
-        results = list(_tensors_in(run(*args, **kwargs)))
+        results = list(tensors_in(run(*args, **kwargs)))
         for at, target in fresh.items():
             target.copy_(results[at])
 
